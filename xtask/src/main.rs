@@ -1,0 +1,99 @@
+//! `cargo xtask`: runs the tests against real servers.
+
+use std::any::Any;
+use std::process::{Command, ExitCode};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail};
+use evenkeel_servers::{Flavor, Kafka, MySql, Postgres, install, shared};
+
+const USAGE: &str = "usage: cargo xtask COMMAND
+
+  test [ARGS]     Start the servers and run `cargo test --workspace ARGS`
+  servers         Start the servers, print the variables that name them, and wait
+  prerequisites   Install what the build needs";
+
+fn main() -> Result<ExitCode> {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    match arguments.split_first().map(|(command, rest)| (command.as_str(), rest)) {
+        Some(("test", rest)) => test(rest),
+        Some(("servers", [])) => serve(),
+        Some(("prerequisites", [])) => install::build_prerequisites().map(|()| ExitCode::SUCCESS),
+        _ => bail!(USAGE),
+    }
+}
+
+fn test(arguments: &[String]) -> Result<ExitCode> {
+    install::build_prerequisites()?;
+    let servers = start_servers()?;
+    let mut cargo = Command::new("cargo");
+    cargo.args(["test", "--workspace"]).args(arguments);
+    cargo.envs(servers.iter().map(|server| (server.variable, &server.address)));
+    // These describe xtask itself. Build scripts that watch them would run again after every plain build.
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    let status = cargo.status().context("cannot run cargo")?;
+    Ok(status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
+}
+
+fn serve() -> Result<ExitCode> {
+    let servers = start_servers()?;
+    for Server { variable, address, .. } in &servers {
+        println!("export {variable}='{address}'");
+    }
+    eprintln!("The servers are running. Ctrl-C stops them and removes their data.");
+    loop {
+        thread::park();
+    }
+}
+
+/// A running server's address, and the value that keeps it running.
+type Started = (String, Box<dyn Any + Send>);
+
+struct Server {
+    variable: &'static str,
+    address: String,
+    _running: Box<dyn Any + Send>,
+}
+
+/// Starts, in parallel, each shared server that the environment does not name. No test crashes these, so
+/// they need not wait for the disk.
+fn start_servers() -> Result<Vec<Server>> {
+    type Start = fn() -> Result<Started>;
+    let servers: [(&str, Start); 4] = [
+        (shared::POSTGRES, postgres),
+        (shared::MYSQL, || mysql(Flavor::MySql)),
+        (shared::MARIADB, || mysql(Flavor::MariaDb)),
+        (shared::KAFKA, kafka),
+    ];
+    let starting = servers.map(|(variable, start)| {
+        thread::spawn(move || {
+            let (address, running) = match env::var(variable) {
+                Ok(address) => (address, Box::new(()) as _),
+                Err(_) => {
+                    start().with_context(|| format!("cannot start a server; {variable} can name one"))?
+                }
+            };
+            Ok(Server { variable, address, _running: running })
+        })
+    });
+    starting.map(|thread| thread.join().expect("starting a server does not panic")).into_iter().collect()
+}
+
+fn postgres() -> Result<Started> {
+    let server = Postgres::start_with(&[("fsync", "off")])?;
+    Ok((server.url(), Box::new(server)))
+}
+
+fn mysql(flavor: Flavor) -> Result<Started> {
+    let server = MySql::start_with(flavor, &[("innodb_flush_log_at_trx_commit", "2"), ("sync_binlog", "0")])?;
+    Ok((server.url(), Box::new(server)))
+}
+
+fn kafka() -> Result<Started> {
+    let server = Kafka::start()?;
+    Ok((server.brokers(), Box::new(server)))
+}
