@@ -142,6 +142,10 @@ fn settings(Ports { plain, tls, scram, oauth, controller }: &Ports) -> String {
         group.initial.rebalance.delay.ms=0
         group.min.session.timeout.ms=1000
         auto.create.topics.enable=false
+
+        # A killed broker cannot register again until its old session has expired.
+        broker.session.timeout.ms=4000
+        broker.heartbeat.interval.ms=500
         "#
     )
 }
