@@ -1,4 +1,4 @@
-//! `cargo xtask`: runs the tests against real servers.
+//! `cargo xtask`: runs the tests and the benchmarks against real servers.
 
 use std::any::Any;
 use std::process::{Command, ExitCode};
@@ -10,6 +10,7 @@ use evenkeel_servers::{Flavor, Kafka, MySql, Postgres, install, shared};
 const USAGE: &str = "usage: cargo xtask COMMAND
 
   test [ARGS]     Start the servers and run `cargo test --workspace ARGS`
+  bench [ARGS]    Build for release and run a benchmark; `bench --help` lists them
   servers         Start the servers, print the variables that name them, and wait
   prerequisites   Install what the build needs";
 
@@ -17,6 +18,7 @@ fn main() -> Result<ExitCode> {
     let arguments: Vec<String> = env::args().skip(1).collect();
     match arguments.split_first().map(|(command, rest)| (command.as_str(), rest)) {
         Some(("test", rest)) => test(rest),
+        Some(("bench", rest)) => bench(rest),
         Some(("servers", [])) => serve(),
         Some(("prerequisites", [])) => install::build_prerequisites().map(|()| ExitCode::SUCCESS),
         _ => bail!(USAGE),
@@ -26,16 +28,34 @@ fn main() -> Result<ExitCode> {
 fn test(arguments: &[String]) -> Result<ExitCode> {
     install::build_prerequisites()?;
     let servers = start_servers()?;
+    let variables = servers.iter().map(|server| (server.variable, &server.address));
+    exit_code(cargo().args(["test", "--workspace"]).args(arguments).envs(variables))
+}
+
+fn bench(arguments: &[String]) -> Result<ExitCode> {
+    install::build_prerequisites()?;
+    let built = exit_code(cargo().args(["build", "--release", "-p", "evenkeel", "-p", "evenkeel-bench"]))?;
+    if built != ExitCode::SUCCESS {
+        return Ok(built);
+    }
+    let benchmark = env::current_exe()?.with_file_name("../release/evenkeel-bench");
+    exit_code(Command::new(benchmark).args(arguments))
+}
+
+fn cargo() -> Command {
     let mut cargo = Command::new("cargo");
-    cargo.args(["test", "--workspace"]).args(arguments);
-    cargo.envs(servers.iter().map(|server| (server.variable, &server.address)));
     // These describe xtask itself. Build scripts that watch them would run again after every plain build.
     for (name, _) in env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             cargo.env_remove(name);
         }
     }
-    let status = cargo.status().context("cannot run cargo")?;
+    cargo
+}
+
+fn exit_code(command: &mut Command) -> Result<ExitCode> {
+    let status =
+        command.status().with_context(|| format!("cannot run {}", command.get_program().display()))?;
     Ok(status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
 }
 

@@ -1,0 +1,21 @@
+//! Measures evenkeel against its peers on real servers. Run it with `cargo xtask bench`.
+
+mod delivery;
+mod report;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Measures evenkeel against its peers on real servers
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+enum Benchmark {
+    /// The outbox, the relay and the consumer, against Debezium and the usual consumer loop
+    Delivery(delivery::Options),
+}
+
+fn main() -> Result<()> {
+    match Benchmark::parse() {
+        Benchmark::Delivery(options) => delivery::run(options),
+    }
+}
