@@ -1,16 +1,76 @@
-//! The database layer that evenkeel's crates share.
+//! The database layer that evenkeel's crates share: one handle for PostgreSQL, MySQL and SQLite, a thin
+//! layer of portable SQL, and the mechanisms that recur (leases, the retry policy, held keys).
+//!
+//! A service needs only [`Database`], and seldom that: a sqlx pool converts into one.
+//!
+//! ```no_run
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! use evenkeel_store::Database;
+//!
+//! let database = Database::open(&"postgres://localhost/shop".parse()?)?.in_schema("events")?;
+//! database.migrate(Some("shop_app")).await?;
+//! database.check().await?;
+//! # Ok(())
+//! # }
+//! ```
 
-mod url;
+#[cfg(not(any(feature = "postgres", feature = "mysql", feature = "sqlite")))]
+compile_error!("enable at least one of the features `postgres`, `mysql` and `sqlite`");
 
-pub use url::{DatabaseUrl, InvalidUrl};
-
-/// A kind of database.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
-    /// PostgreSQL 14 and later.
-    Postgres,
-    /// MySQL 8 and MariaDB 10.6, and later.
-    MySql,
-    /// SQLite.
-    Sqlite,
+/// Runs one expression on whichever driver an enum holds.
+macro_rules! each_driver {
+    ($value:expr, $kind:ident($inner:pat) => $body:expr) => {
+        match $value {
+            #[cfg(feature = "postgres")]
+            $kind::Postgres($inner) => $body,
+            #[cfg(feature = "mysql")]
+            $kind::MySql($inner) => $body,
+            #[cfg(feature = "sqlite")]
+            $kind::Sqlite($inner) => $body,
+        }
+    };
+    ($value:expr, $kind:ident($inner:pat) => $wrapper:ident: $body:expr) => {
+        match $value {
+            #[cfg(feature = "postgres")]
+            $kind::Postgres($inner) => $wrapper::Postgres($body),
+            #[cfg(feature = "mysql")]
+            $kind::MySql($inner) => $wrapper::MySql($body),
+            #[cfg(feature = "sqlite")]
+            $kind::Sqlite($inner) => $wrapper::Sqlite($body),
+        }
+    };
 }
+
+mod database;
+mod dialect;
+mod driver;
+mod error;
+mod health;
+pub mod held;
+mod insert;
+mod lease;
+mod migrate;
+mod record;
+mod retry;
+mod row;
+mod session;
+mod sql;
+mod url;
+mod value;
+
+pub use database::Database;
+pub use dialect::{Dialect, Schema};
+pub use driver::{Backend, Connection, InTransaction};
+pub use error::{Error, Result};
+pub use health::Health;
+pub use insert::Insert;
+pub use lease::{Lease, holder_name};
+pub use migrate::migration_script;
+pub use record::{Record, Records};
+pub use retry::{Cause, RetryPolicy, Supervisor};
+pub use row::{Column, Row};
+pub use session::{Executor, Link, Session, Tx};
+pub use sql::{Sql, sql};
+pub use sqlx;
+pub use url::{DatabaseUrl, InvalidUrl};
+pub use value::Value;

@@ -107,7 +107,8 @@ mod tests {
             "postgres:app:hunter2",
             "oracle://app:hunter2@db",
         ] {
-            let shown = text.parse::<DatabaseUrl>().map_or_else(|error| error.to_string(), |url| url.to_string());
+            let shown =
+                text.parse::<DatabaseUrl>().map_or_else(|error| error.to_string(), |url| url.to_string());
             assert!(!shown.contains("hunter2"), "{text} is shown as {shown}");
         }
     }

@@ -1,0 +1,192 @@
+//! Belonging to a consumer group.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use evenkeel_outbox::{
+    Kafka,
+    kafka::{Context, Role},
+};
+use evenkeel_store::{Error, Result};
+use rdkafka::{
+    Offset, TopicPartitionList,
+    consumer::{BaseConsumer, CommitMode, Consumer as _, Rebalance},
+    error::KafkaResult,
+};
+use tokio::sync::{OwnedMutexGuard, oneshot};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::consumer::Setup;
+
+const REQUEST_DEADLINE: Duration = Duration::from_secs(4);
+
+type Client = BaseConsumer<Context<Group>>;
+pub(super) type Partitions = Vec<(String, i32)>;
+
+/// The partitions that the group has given to this instance. It keeps them until this is dropped.
+pub(super) struct Assignment {
+    pub(super) partitions: Partitions,
+    /// Cancelled when the group wants them back, or the consumer stops.
+    pub(super) ended: CancellationToken,
+    _in_use: OwnedMutexGuard<()>,
+}
+
+pub(super) struct Group {
+    stop: CancellationToken,
+    current: Mutex<(Partitions, CancellationToken)>,
+    in_use: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Group {
+    fn change_to(&self, partitions: Partitions) {
+        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        std::mem::replace(&mut *current, (partitions, self.stop.child_token())).1.cancel();
+    }
+}
+
+impl Role for Group {
+    /// Waits for the lanes to finish and store their offsets, so that the next owner finds a clean end.
+    fn before_rebalance(&self, _: &Rebalance<'_>) {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner).1.cancel();
+        let _finished = self.in_use.blocking_lock();
+        self.change_to(Vec::new());
+    }
+
+    fn after_rebalance(&self, client: &Client) {
+        let assigned = client.assignment().unwrap_or_default();
+        // Messages are the fetcher's job. Any that come here all the same are dropped, which costs only traffic.
+        let _ = client.pause(&assigned);
+        self.change_to(
+            assigned.elements().iter().map(|element| (element.topic().into(), element.partition())).collect(),
+        );
+    }
+}
+
+pub(super) struct Member {
+    client: Arc<Client>,
+    setup: Arc<Setup>,
+    missing_topics: Mutex<HashSet<String>>,
+    leave: DropGuard,
+    left: oneshot::Receiver<()>,
+}
+
+impl Member {
+    pub(super) fn join(kafka: &Kafka, setup: &Arc<Setup>, stop: &CancellationToken) -> Result<Self> {
+        let defaults = [
+            ("session.timeout.ms", "10000"),
+            ("heartbeat.interval.ms", "500"),
+            // So that a topic created later is soon read.
+            ("topic.metadata.refresh.interval.ms", "3000"),
+        ];
+        let fixed = [("group.id", setup.name.as_str()), ("enable.auto.commit", "false")];
+        let current = Mutex::new((Vec::new(), stop.child_token()));
+        let client: Client =
+            kafka.client(&defaults, &fixed, Group { stop: stop.clone(), current, in_use: Arc::default() })?;
+        let client = Arc::new(client);
+        let topics: Vec<_> = setup.topics().into_iter().collect();
+        client
+            .subscribe(&topics)
+            .map_err(|error| Error::Invalid(format!("cannot subscribe to {topics:?}: {error}")))?;
+
+        let (leave, (has_left, left)) = (CancellationToken::new(), oneshot::channel());
+        let (polled, leaving) = (client.clone(), leave.clone());
+        let poll = move || {
+            while !leaving.is_cancelled() {
+                polled.poll(Duration::from_millis(200));
+            }
+            // With the broker away this has no end, which is why it has a thread to itself.
+            if polled.close_queue().is_ok() {
+                while !polled.closed() {
+                    polled.poll(Duration::from_millis(20));
+                }
+            }
+            let _ = has_left.send(());
+        };
+        let thread = std::thread::Builder::new().name("kafka-member".into()).spawn(poll);
+        thread.map_err(|error| Error::Unavailable(format!("cannot start a thread for Kafka: {error}")))?;
+        Ok(Self {
+            client,
+            setup: setup.clone(),
+            missing_topics: Mutex::default(),
+            leave: leave.drop_guard(),
+            left,
+        })
+    }
+
+    pub(super) async fn assignment(&self) -> Assignment {
+        let group = &self.client.context().role;
+        let in_use = group.in_use.clone().lock_owned().await;
+        let (partitions, ended) = group.current.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        Assignment { partitions, ended, _in_use: in_use }
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        request: impl FnOnce(&Client) -> KafkaResult<T> + Send + 'static,
+    ) -> Result<T> {
+        let client = self.client.clone();
+        let answer = tokio::task::spawn_blocking(move || request(&client)).await;
+        let context = self.client.context();
+        answer.map_err(|error| context.outage(error))?.map_err(|error| context.outage(error))
+    }
+
+    /// Fails if the cluster is out of reach, and says once if a topic cannot be read.
+    pub(super) async fn probe(&self) -> Result<()> {
+        let topics = self.setup.topics();
+        let topic = fastrand::choice(topics).unwrap_or_default().to_owned();
+        let asked = topic.clone();
+        let metadata = self.ask(move |client| client.fetch_metadata(Some(&asked), REQUEST_DEADLINE)).await?;
+        if let Some(error) = metadata.topics().first().and_then(|topic| topic.error())
+            && self.missing_topics.lock().unwrap_or_else(PoisonError::into_inner).insert(topic.clone())
+        {
+            let error = rdkafka::error::RDKafkaErrorCode::from(error);
+            tracing::warn!("the consumer `{}` is waiting for the topic {topic:?}: {error}", self.setup.name);
+        }
+        Ok(())
+    }
+
+    /// Moves the offsets that a partition no longer has to its start, and reports the loss.
+    pub(super) async fn bring_into_range(
+        &self,
+        partitions: &Partitions,
+        starts: &mut [Option<i64>],
+    ) -> Result<()> {
+        for ((topic, partition), start) in partitions.iter().zip(starts) {
+            let (asked, partition) = (topic.clone(), *partition);
+            let (low, high) =
+                self.ask(move |client| client.fetch_watermarks(&asked, partition, REQUEST_DEADLINE)).await?;
+            let Some(offset) = start.take_if(|offset| !(low..=high).contains(offset)) else { continue };
+            let name = &self.setup.name;
+            tracing::error!(
+                "messages are lost to the consumer `{name}`: it needs offset {offset} of {topic}/{partition}, and Kafka \
+                 has {low} to {high}; it goes on from {low}, and `evenkeel messages replay` can send the rest again"
+            );
+            metrics::counter!("evenkeel_consumer_losses_total", "consumer" => name.clone()).increment(1);
+        }
+        Ok(())
+    }
+
+    /// Copies the offsets to Kafka, for lag tools. Nothing reads them back, so a failure does not matter.
+    pub(super) fn report(&self, partitions: &Partitions, offset_of: impl Fn(usize) -> Option<i64>) {
+        let mut offsets = TopicPartitionList::new();
+        for (part, (topic, partition)) in partitions.iter().enumerate() {
+            let _ = offset_of(part)
+                .map(|offset| offsets.add_partition_offset(topic, *partition, Offset::Offset(offset)));
+        }
+        if offsets.count() > 0 {
+            let _ = self.client.commit(&offsets, CommitMode::Async);
+        }
+    }
+
+    /// Tells the group, so that the others take over at once.
+    pub(super) async fn leave(self) {
+        let Self { client, leave, left, .. } = self;
+        // The polling thread must be the one that closes the client.
+        drop(client);
+        drop(leave);
+        let _ = tokio::time::timeout(Duration::from_secs(2), left).await;
+    }
+}

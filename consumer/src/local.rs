@@ -1,0 +1,183 @@
+//! Delivery with no broker: a relay hands its pages to consumers in the same process.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use evenkeel_outbox::{Fault, Next, Publisher, Record, Rejection, Subscription, check_topic, wire};
+use evenkeel_store::{Error, Health, Result};
+use futures_util::future::{join_all, select_all};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use crate::{
+    Consumer, Received,
+    consumer::Setup,
+    lanes::{Feed, Lanes},
+    received::Headers,
+};
+
+/// A publisher that delivers to consumers in this process. It is as durable as Kafka: a message counts as
+/// published once every consumer of its topic has committed it or holds it in its own database.
+///
+/// ```no_run
+/// # use evenkeel_consumer::{Consumer, Local, Received};
+/// # async fn example(orders: sqlx::PgPool, billing: sqlx::PgPool) -> evenkeel_consumer::Result<()> {
+/// let billing = Consumer::new(billing, "billing").on("orders", async |_: Received, _| Ok(()));
+/// evenkeel_outbox::Relay::new(orders).run(Local::new().consumer(billing)?, std::future::pending()).await
+/// # }
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct Local {
+    consumers: Vec<Arc<Setup>>,
+    running: Vec<Running>,
+    twice: bool,
+    health: Health,
+}
+
+struct Running {
+    feed: mpsc::Sender<Feed>,
+    next_offset: i64,
+    stop: CancellationToken,
+    task: AbortOnDropHandle<Result<()>>,
+}
+
+impl Local {
+    /// One with no consumers yet. A message whose topic has none is not dropped: it fails, as for a missing topic.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a consumer. Every instance of the relay must have the same ones.
+    pub fn consumer<DB>(mut self, consumer: Consumer<DB>) -> Result<Self> {
+        if self.consumers.iter().any(|other| other.name == consumer.name()) {
+            return Err(Error::Invalid(format!("there are two consumers named {:?}", consumer.name())));
+        }
+        self.consumers.push(consumer.setup.finish()?);
+        Ok(self)
+    }
+
+    /// Delivers every message twice, as a broker may. For tests.
+    pub fn deliver_twice(self) -> Self {
+        Self { twice: true, ..self }
+    }
+
+    /// The records as consumers see them, but for those that are rejected and those behind them.
+    fn receive(&self, records: &[Record<'_>]) -> (Vec<Received>, Vec<Rejection>) {
+        let topics: HashSet<_> = self.consumers.iter().flat_map(|consumer| consumer.topics()).collect();
+        let (mut messages, mut rejections, mut stopped) = (Vec::new(), Vec::new(), HashSet::new());
+        let mut wire = wire::Headers::default();
+        for (index, record) in records.iter().enumerate() {
+            if record.key.is_some() && stopped.contains(&(record.topic, record.key)) {
+                continue;
+            }
+            let mut headers = Headers::new();
+            let checked = if topics.contains(record.topic) {
+                wire.each(record, |name, value| headers.push(name, value.map(str::as_bytes)))
+            } else {
+                Err(unconsumed(record.topic))
+            };
+            match checked {
+                Ok(()) => messages.push(Received::new(
+                    record,
+                    record.source.as_bytes(),
+                    record.id.as_bytes(),
+                    headers,
+                )),
+                Err(fault) => {
+                    stopped.insert((record.topic, record.key));
+                    rejections.push(Rejection { index, fault });
+                }
+            }
+        }
+        (messages, rejections)
+    }
+
+    async fn deliver(&mut self, messages: &[Received]) -> Result<()> {
+        let mut deliveries = Vec::new();
+        for (consumer, running) in self.consumers.iter().zip(&mut self.running) {
+            let topics = consumer.topics();
+            let theirs = messages.iter().filter(|message| topics.contains(message.topic()));
+            let messages: Vec<_> = (running.next_offset..)
+                .zip(theirs)
+                .map(|(offset, message)| (0, offset, message.clone()))
+                .collect();
+            running.next_offset += messages.len() as i64;
+            let (sender, (settled, done)) = (running.feed.clone(), oneshot::channel());
+            deliveries.push(async move {
+                sender.send(Feed { messages, settled: Some(settled) }).await.is_ok() && done.await.is_ok()
+            });
+        }
+        let mut delivered = join_all(deliveries);
+        loop {
+            tokio::select! {
+                results = &mut delivered => return if results.contains(&false) { Err(self.watch().await) } else { Ok(()) },
+                () = tokio::time::sleep(Duration::from_secs(1)) => {
+                    if self.consumers.iter().all(|consumer| consumer.health.problem().is_none()) {
+                        self.health.beat();
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn unconsumed(topic: &str) -> Fault {
+    match check_topic(topic) {
+        Err(invalid) => Fault { error: invalid.to_string(), next: Next::Park },
+        Ok(()) => Fault {
+            error: format!("no local consumer reads the topic {topic:?}: add one"),
+            next: Next::Retry,
+        },
+    }
+}
+
+impl Publisher for Local {
+    fn kind(&self) -> &'static str {
+        "local"
+    }
+
+    async fn open(&mut self, subscription: &Subscription) -> Result<()> {
+        self.running.clear();
+        self.health = subscription.health.clone();
+        // The whole subscription is one partition, whose offsets only count its deliveries.
+        let part = format!("local:{}/{}", subscription.source, subscription.name);
+        for consumer in &self.consumers {
+            consumer.database.disconnect();
+            consumer.database.check().await?;
+            let lanes = Lanes::take_over(consumer, vec![part.clone()]).await?;
+            let (next_offset, stop) = (lanes.partitions.saved(0).unwrap_or(0), CancellationToken::new());
+            let (feed, fed) = mpsc::channel(1);
+            let task = AbortOnDropHandle::new(tokio::spawn(lanes.run(fed, stop.clone())));
+            self.running.push(Running { feed, next_offset, stop, task });
+        }
+        Ok(())
+    }
+
+    async fn publish(&mut self, records: &[Record<'_>]) -> Result<Vec<Rejection>> {
+        let (messages, rejections) = self.receive(records);
+        for _ in 0..=u8::from(self.twice) {
+            self.deliver(&messages).await?;
+        }
+        Ok(rejections)
+    }
+
+    async fn watch(&mut self) -> Error {
+        if self.running.is_empty() {
+            return std::future::pending().await;
+        }
+        let (ended, index, _) = select_all(self.running.iter_mut().map(|running| &mut running.task)).await;
+        self.running.remove(index);
+        let cause = match ended {
+            Ok(Err(error)) => error.to_string(),
+            other => format!("{other:?}"),
+        };
+        Error::Unavailable(format!("the consumer `{}` stopped: {cause}", self.consumers[index].name))
+    }
+
+    async fn close(&mut self) {
+        self.running.iter().for_each(|running| running.stop.cancel());
+        let stopped = join_all(self.running.drain(..).map(|running| running.task));
+        // Whatever they had not finished is delivered again.
+        let _ = tokio::time::timeout(Duration::from_secs(6), stopped).await;
+    }
+}

@@ -1,0 +1,142 @@
+//! The outbox as an append-only log. The seam between the dialects is "the next page after this position".
+
+mod mysql;
+mod postgres;
+mod retention;
+mod sqlite;
+
+use evenkeel_store::{Dialect, Executor, Records, Result, Session, Sql, Tx, sql};
+pub(crate) use retention::remove_old;
+
+/// What a page aims at. The relay has three in memory, and the Kafka client a copy of one.
+const PAGE_BYTES: usize = 3 << 20;
+const PAGE_ROWS: usize = 8192;
+
+/// The columns that [`Records::push_row`] takes.
+pub(crate) fn columns(dialect: Dialect) -> &'static str {
+    dialect.pick(
+        "seq, id, topic, message_key, payload, event_type, content_type, headers::text, created_at, deliver_at",
+        "seq, id, topic, message_key, payload, event_type, content_type, headers, created_at, deliver_at",
+        "seq, id, topic, message_key, payload, event_type, content_type, headers, created_at,
+         strftime('%Y-%m-%d %H:%M:%f', deliver_at)",
+    )
+}
+
+/// The identity of this outbox, which consumers see as `ce_source`.
+pub(crate) async fn source(on: &mut impl Executor) -> Result<String> {
+    sql("SELECT source FROM evenkeel_log").row(on).await?.get(0)
+}
+
+/// A `seq` below which every subscription has passed every row. It costs time in proportion to the backlog.
+pub(crate) async fn first_unpassed(on: &mut impl Executor) -> Result<i64> {
+    let query = on.dialect().pick(postgres::FIRST_UNPASSED, mysql::FIRST_UNPASSED, sqlite::FIRST_UNPASSED);
+    Ok(sql(query).row(on).await?.get::<Option<i64>>(0)?.unwrap_or(0))
+}
+
+/// How far a subscription has read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Position {
+    Postgres(postgres::Position),
+    MySql(mysql::Position),
+    Sqlite(sqlite::Position),
+}
+
+impl Position {
+    pub(crate) async fn load(tx: &mut Tx<'_>, subscription: &str) -> Result<Self> {
+        Ok(match tx.dialect() {
+            Dialect::Postgres => Self::Postgres(postgres::Position::load(tx, subscription).await?),
+            Dialect::MySql => Self::MySql(mysql::Position::load(tx, subscription).await?),
+            Dialect::Sqlite => Self::Sqlite(sqlite::Position::load(tx, subscription).await?),
+        })
+    }
+
+    pub(crate) async fn save(&self, tx: &mut Tx<'_>, subscription: &str) -> Result<()> {
+        let update = match self {
+            Self::Postgres(position) => position.update(),
+            Self::MySql(position) => position.update(),
+            Self::Sqlite(position) => position.update(),
+        };
+        update.and("name = ?", Some(subscription)).execute(tx).await.map(drop)
+    }
+}
+
+/// Reads one page after another. After an error, start a new one from the stored position.
+pub(crate) struct Reader {
+    position: Position,
+    snapshots: postgres::Progress,
+    pages: Pages,
+}
+
+impl Reader {
+    pub(crate) fn new(position: Position, source: String) -> Self {
+        Self { position, snapshots: postgres::Progress::default(), pages: Pages::new(source) }
+    }
+
+    /// The position after the last page.
+    pub(crate) fn position(&self) -> &Position {
+        &self.position
+    }
+
+    /// The next committed rows, none if there are none yet, and whether more are known to be waiting.
+    pub(crate) async fn read(&mut self, session: &mut Session) -> Result<(Records, bool)> {
+        let mut page = self.pages.start();
+        match &mut self.position {
+            Position::Postgres(position) => position.read(&mut self.snapshots, session, &mut page).await?,
+            Position::MySql(position) => position.read(session, &mut page).await?,
+            Position::Sqlite(position) => position.read(session, &mut page).await?,
+        }
+        let full = page.is_full();
+        Ok((page.finish(), full))
+    }
+}
+
+/// Sizes pages by their bytes, from what the last one held.
+pub(crate) struct Pages {
+    source: String,
+    limit: usize,
+}
+
+impl Pages {
+    pub(crate) fn new(source: String) -> Self {
+        Self { source, limit: 64 }
+    }
+
+    pub(crate) fn start(&mut self) -> Page<'_> {
+        Page { pages: self, records: Records::default() }
+    }
+}
+
+/// A page that is being read.
+pub(crate) struct Page<'p> {
+    pages: &'p mut Pages,
+    records: Records,
+}
+
+impl Page<'_> {
+    /// How many more rows to ask for.
+    pub(crate) fn room(&self) -> usize {
+        self.pages.limit - self.records.len()
+    }
+
+    /// If it is not full, the queries that filled it have no further rows.
+    pub(crate) fn is_full(&self) -> bool {
+        self.room() == 0 || self.records.size() > 2 * PAGE_BYTES
+    }
+
+    /// Adds the rows of a query, and returns the last one's `seq`. Rows past the size limit are let go by.
+    pub(crate) async fn fill(&mut self, query: Sql<'_>, on: &mut impl Executor) -> Result<Option<i64>> {
+        let before = self.records.len();
+        let add = |row| if self.is_full() { Ok(()) } else { self.records.push_row(&row, &self.pages.source) };
+        query.for_each(on, add).await?;
+        Ok(self.records.iter().next_back().filter(|_| self.records.len() > before).and_then(|last| last.seq))
+    }
+
+    pub(crate) fn finish(self) -> Records {
+        if let Some(average) = self.records.size().checked_div(self.records.len()) {
+            // It grows by steps, since a few small rows say little about the next thousands.
+            let ceiling = if self.is_full() { self.pages.limit * 4 } else { self.pages.limit };
+            self.pages.limit = (PAGE_BYTES / average.max(1)).min(ceiling).clamp(1, PAGE_ROWS);
+        }
+        self.records
+    }
+}

@@ -1,0 +1,90 @@
+//! Reading the log on MySQL and MariaDB.
+//!
+//! A row can commit after one with a higher `seq`, and there are no snapshot functions to tell. So a reader
+//! stamps the committed rows that it finds with the next batch number, and the log's order is (batch, seq).
+
+use evenkeel_store::{Dialect, Result, Session, Sql, Tx, Value, sql};
+
+use super::{Page, columns};
+
+const STAMP_ROWS: usize = 20_000;
+
+pub(super) const FIRST_UNPASSED: &str = "
+    SELECT CASE WHEN s.last_batch IS NOT NULL THEN LEAST(
+        COALESCE((SELECT min(seq) FROM evenkeel_outbox WHERE batch IS NULL), (SELECT max(seq) FROM evenkeel_outbox)),
+        COALESCE((SELECT min(seq + 0) FROM evenkeel_outbox FORCE INDEX (by_batch) WHERE batch >= s.last_batch), 0x7fffffffffffffff + 0)
+    ) END
+    FROM (SELECT min(last_batch) AS last_batch FROM evenkeel_subscriptions) s";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Position {
+    batch: i64,
+    seq: i64,
+}
+
+impl Position {
+    pub(super) async fn load(tx: &mut Tx<'_>, subscription: &str) -> Result<Self> {
+        let stored = sql("SELECT last_batch, last_seq FROM evenkeel_subscriptions WHERE name = $1");
+        let row = stored.bind(subscription).row(tx).await?;
+        Ok(Self { batch: row.get(0)?, seq: row.get(1)? })
+    }
+
+    pub(super) fn update(&self) -> Sql<'_> {
+        sql("UPDATE evenkeel_subscriptions SET last_batch = $1, last_seq = $2 WHERE TRUE")
+            .bind(self.batch)
+            .bind(self.seq)
+    }
+
+    pub(super) async fn read(&mut self, session: &mut Session, page: &mut Page<'_>) -> Result<()> {
+        let (stamped, unstamped) = self.waiting(session).await?;
+        if !stamped {
+            if !unstamped {
+                return Ok(());
+            }
+            stamp(session).await?;
+        }
+        let columns = columns(Dialect::MySql);
+        let rows = sql(format!(
+            "SELECT {columns} FROM evenkeel_outbox FORCE INDEX (by_batch)
+             WHERE batch = $1 AND seq > $2 OR batch > $1 ORDER BY batch, seq LIMIT $3"
+        ));
+        if let Some(seq) = page.fill(rows.bind(self.batch).bind(self.seq).bind(page.room()), session).await? {
+            let batch = sql("SELECT batch FROM evenkeel_outbox WHERE seq = $1")
+                .bind(seq)
+                .row(session)
+                .await?
+                .get(0)?;
+            *self = Self { batch, seq };
+        }
+        Ok(())
+    }
+
+    /// Whether there are stamped rows after this position, and if not, whether there are any to stamp.
+    async fn waiting(&self, session: &mut Session) -> Result<(bool, bool)> {
+        let found = sql("SELECT CASE
+             WHEN (SELECT seq FROM evenkeel_outbox FORCE INDEX (by_batch)
+                   WHERE batch = $1 AND seq > $2 OR batch > $1 LIMIT 1) IS NOT NULL THEN 1
+             WHEN (SELECT seq FROM evenkeel_outbox FORCE INDEX (by_batch) WHERE batch IS NULL LIMIT 1) IS NOT NULL THEN 2
+             ELSE 0 END");
+        let found: i64 = found.bind(self.batch).bind(self.seq).row(session).await?.get(0)?;
+        Ok((found == 1, found == 2))
+    }
+}
+
+/// Its commit also puts the rows on disk before they are published.
+async fn stamp(session: &mut Session) -> Result<()> {
+    let mut tx = session.begin().await?;
+    sql("UPDATE evenkeel_log SET last_batch = last_batch + 1").execute(&mut tx).await?;
+    let batch: i64 = sql("SELECT last_batch FROM evenkeel_log").row(&mut tx).await?.get(0)?;
+    // This read takes no locks and the update goes by primary key, so neither meets a writer's open rows.
+    let committed: Vec<i64> = sql(format!(
+        "SELECT seq FROM evenkeel_outbox FORCE INDEX (by_batch) WHERE batch IS NULL ORDER BY batch, seq LIMIT {STAMP_ROWS}"
+    ))
+    .column(&mut tx)
+    .await?;
+    if !committed.is_empty() {
+        let update = sql("UPDATE evenkeel_outbox FORCE INDEX (PRIMARY) SET batch = $1 WHERE seq = ANY($2)");
+        update.bind(batch).bind(Value::list(committed)).execute(&mut tx).await?;
+    }
+    tx.commit().await
+}

@@ -1,0 +1,160 @@
+//! Deciding, for each message, whether it is published now or set aside.
+
+use std::collections::{HashMap, HashSet};
+
+use evenkeel_store::{
+    Lease, Record, Records, Result, Tx,
+    held::{Claim, Fault, HeldKeys, Hold, KeyHash},
+};
+
+use super::{Relay, schedule};
+use crate::Publisher;
+
+/// The messages of a page that were not published.
+#[derive(Default)]
+pub(super) struct Aside<'r> {
+    held: Vec<(Record<'r>, Option<Fault>)>,
+    scheduled: Vec<Record<'r>>,
+}
+
+impl Aside<'_> {
+    pub(super) fn is_empty(&self) -> bool {
+        self.held.is_empty() && self.scheduled.is_empty()
+    }
+}
+
+/// What became of a message that was not published.
+enum Unsent {
+    Rejected(Fault),
+    Behind,
+}
+
+pub(super) struct Dispatch<'a> {
+    relay: &'a Relay,
+    lease: &'a Lease,
+    held: HeldKeys,
+    published: metrics::Counter,
+    rejected: metrics::Counter,
+}
+
+impl<'a> Dispatch<'a> {
+    pub(super) fn new(relay: &'a Relay, lease: &'a Lease, held: HeldKeys) -> Self {
+        let counter = |name| metrics::counter!(name, "subscription" => relay.subscription.clone());
+        let (published, rejected) =
+            (counter("evenkeel_published_total"), counter("evenkeel_publish_failures_total"));
+        Self { relay, lease, held, published, rejected }
+    }
+
+    fn key(&self, record: &Record<'_>) -> KeyHash {
+        self.held.key("", record.topic, record.key, record.id)
+    }
+
+    /// Publishes the messages of a page that are due and whose keys are free.
+    pub(super) async fn publish<'r>(
+        &self,
+        page: &'r Records,
+        publisher: &mut impl Publisher,
+    ) -> Result<Aside<'r>> {
+        let mut held = HashSet::new();
+        if !self.held.is_unused() && !page.is_empty() {
+            let keys = page.iter().map(|record| self.key(&record)).collect();
+            held = self.held.among(&mut self.relay.database.session().await?, keys).await?;
+        }
+        let (mut aside, mut free) = (Aside::default(), Vec::with_capacity(page.len()));
+        for record in page.iter() {
+            if record.deliver_at.is_some() {
+                aside.scheduled.push(record);
+            } else if !held.is_empty() && held.contains(&self.key(&record)) {
+                aside.held.push((record, None));
+            } else {
+                free.push(record);
+            }
+        }
+        for (index, unsent) in self.send(&free, publisher).await? {
+            let fault = if let Unsent::Rejected(fault) = unsent { Some(fault) } else { None };
+            aside.held.push((free[index], fault));
+        }
+        Ok(aside)
+    }
+
+    pub(super) async fn set_aside(&self, tx: &mut Tx<'_>, aside: &Aside<'_>) -> Result<()> {
+        let holds: Vec<_> = (aside.held.iter())
+            .map(|(record, fault)| Hold {
+                key: self.key(record),
+                part: "",
+                record: *record,
+                fault: fault.as_ref(),
+            })
+            .collect();
+        self.held.hold(tx, &holds).await?;
+        schedule::keep(tx, &aside.scheduled).await
+    }
+
+    /// Tries the held messages that are due, and returns whether there were any.
+    pub(super) async fn retry_due(&self, publisher: &mut impl Publisher) -> Result<bool> {
+        let database = &self.relay.database;
+        if self.held.is_unused() || !self.held.any_due(&mut database.session().await?).await? {
+            return Ok(false);
+        }
+        let mut session = database.session().await?;
+        let mut tx = session.begin().await?;
+        let messages = self.held.claim(&mut tx).await?;
+        self.lease.check(&mut tx).await?;
+        tx.commit().await?;
+        let Claim { messages, records } = Claim::read(&mut session, messages).await?;
+        drop(session);
+
+        let unsent = self.send(&records.iter().collect::<Vec<_>>(), publisher).await?;
+        let left: HashSet<_> = unsent.iter().map(|(index, _)| *index).collect();
+        let sent: Vec<_> =
+            (0..messages.len()).filter(|index| !left.contains(index)).map(|index| &messages[index]).collect();
+        let failures: Vec<_> = (unsent.iter())
+            .filter_map(|(index, unsent)| match unsent {
+                Unsent::Rejected(fault) => Some((messages[*index].key, messages[*index].place, fault)),
+                Unsent::Behind => None,
+            })
+            .collect();
+        let mut session = database.session().await?;
+        let mut tx = session.begin().await?;
+        self.held.succeed(&mut tx, &sent).await?;
+        for (key, place, fault) in failures {
+            self.held.fail(&mut tx, key, place, fault).await?;
+        }
+        self.lease.check(&mut tx).await?;
+        tx.commit().await?;
+        Ok(true)
+    }
+
+    /// Returns, in order, the first rejected message of each key and all that follow it.
+    async fn send(
+        &self,
+        records: &[Record<'_>],
+        publisher: &mut impl Publisher,
+    ) -> Result<Vec<(usize, Unsent)>> {
+        if records.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.lease.trust()?;
+        let rejections = publisher.publish(records).await?;
+        let mut unsent = Vec::new();
+        if let Some(first) = rejections.first() {
+            let Record { id, topic, .. } = records[first.index];
+            let others = rejections.len() - 1;
+            tracing::warn!(id, topic, others, "a message could not be published: {}", first.fault.error);
+            let mut faults: HashMap<_, _> =
+                rejections.into_iter().map(|rejected| (rejected.index, rejected.fault)).collect();
+            let mut failed = HashSet::new();
+            for (index, record) in records.iter().enumerate() {
+                if failed.contains(&self.key(record)) {
+                    unsent.push((index, Unsent::Behind));
+                } else if let Some(fault) = faults.remove(&index) {
+                    failed.insert(self.key(record));
+                    unsent.push((index, Unsent::Rejected(fault)));
+                }
+            }
+            self.rejected.increment(failed.len() as u64);
+        }
+        self.published.increment((records.len() - unsent.len()) as u64);
+        Ok(unsent)
+    }
+}

@@ -1,0 +1,176 @@
+//! The relay: its settings, and its life as a standby and as the leader.
+
+mod dispatch;
+mod leader;
+pub(crate) mod schedule;
+mod subscription;
+
+use std::time::Duration;
+
+use evenkeel_store::{Database, Error, Health, Lease, Result, RetryPolicy, Supervisor, holder_name};
+use leader::Leader;
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::Publisher;
+
+/// What a shutdown may take: to finish the page in hand, to close the publisher, and to hand over the lease.
+const GRACE: Duration = Duration::from_secs(8);
+
+static COMMITTED: Notify = Notify::const_new();
+
+/// Tells the relays of this process that there is something to read.
+pub(crate) fn wake() {
+    COMMITTED.notify_waiters();
+}
+
+/// Publishes an outbox. Any number may run: one leads under a lease, and the others stand by.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Relay {
+    database: Database,
+    subscription: String,
+    lease: Duration,
+    retention: Duration,
+    retry: RetryPolicy,
+    switch_publisher: bool,
+    health: Health,
+}
+
+impl Relay {
+    /// A relay for the outbox in this database.
+    pub fn new(database: impl Into<Database>) -> Self {
+        Self {
+            database: database.into(),
+            subscription: "default".into(),
+            lease: Duration::from_secs(10),
+            retention: Duration::from_secs(7 * 86_400),
+            // About an hour, for someone to create a topic or grant a right.
+            retry: RetryPolicy { max_attempts: 22, ..RetryPolicy::default() },
+            switch_publisher: false,
+            health: Health::default(),
+        }
+    }
+
+    /// Reads the outbox under another name, with a position of its own that starts at the oldest message.
+    pub fn subscription(self, name: impl Into<String>) -> Self {
+        Self { subscription: name.into(), ..self }
+    }
+
+    /// How long after a leader dies another takes over. The default is 10 s, and the least 1 s.
+    pub fn lease(self, term: Duration) -> Self {
+        Self { lease: term.clamp(Duration::from_secs(1), Duration::from_secs(86_400)), ..self }
+    }
+
+    /// How long published messages stay, for look-up and replay. The default is 7 days.
+    pub fn retention(self, retention: Duration) -> Self {
+        Self { retention, ..self }
+    }
+
+    /// How a message that the publisher rejects is tried again.
+    pub fn retry(self, retry: RetryPolicy) -> Self {
+        Self { retry, ..self }
+    }
+
+    /// Accepts a publisher of another kind than the subscription has had. What is pending goes to the new one.
+    pub fn switch_publisher(self, accept: bool) -> Self {
+        Self { switch_publisher: accept, ..self }
+    }
+
+    /// Its health, for a readiness check. A standby is healthy while it reaches the database.
+    pub fn health(&self) -> Health {
+        self.health.clone()
+    }
+
+    /// Runs until `shutdown` completes. It waits out every outage, and fails only if it is set up wrongly.
+    pub async fn run(self, mut publisher: impl Publisher, shutdown: impl Future<Output = ()>) -> Result<()> {
+        let stop = CancellationToken::new();
+        let deadline = async {
+            shutdown.await;
+            stop.cancel();
+            sleep(GRACE).await;
+        };
+        tokio::select! {
+            ended = self.serve(&mut publisher, &stop) => ended,
+            () = deadline => Ok(()),
+        }
+    }
+
+    /// Publishes all that is committed and due, and what local handlers enqueue on the way, and returns.
+    /// It is for tests and one-off jobs: an outage is an error here.
+    pub async fn drain(&self, publisher: &mut impl Publisher) -> Result<()> {
+        self.database.check().await?;
+        subscription::register(self, publisher.kind()).await?;
+        let lease = self.acquire(&holder_name()).await?;
+        let drained = tokio::select! {
+            drained = async { Leader::start(self, &lease, publisher).await?.drain(publisher).await } => drained,
+            lost = lease.keep() => Err(lost),
+        };
+        publisher.close().await;
+        drained.and(lease.release().await)
+    }
+
+    async fn serve(&self, publisher: &mut impl Publisher, stop: &CancellationToken) -> Result<()> {
+        let mut supervisor = Supervisor::new("the relay".into(), &self.database, &self.health);
+        stop.run_until_cancelled(supervisor.start()).await.transpose()?;
+        let holder = holder_name();
+        let mut has_led = false;
+        while !stop.is_cancelled() {
+            match self.take_a_turn(&holder, publisher, stop, &mut has_led).await {
+                Ok(()) => {}
+                Err(error @ Error::Invalid(_)) => return Err(error),
+                Err(error @ Error::Setup(_)) if !has_led => return Err(error),
+                Err(error) => drop(stop.run_until_cancelled(supervisor.wait(&error)).await),
+            }
+        }
+        Ok(())
+    }
+
+    async fn take_a_turn(
+        &self,
+        holder: &str,
+        publisher: &mut impl Publisher,
+        stop: &CancellationToken,
+        has_led: &mut bool,
+    ) -> Result<()> {
+        let kind = publisher.kind();
+        let elected = async {
+            subscription::register(self, kind).await?;
+            self.acquire(holder).await
+        };
+        let Some(lease) = stop.run_until_cancelled(elected).await.transpose()? else { return Ok(()) };
+        let lead = async {
+            let starting = stop.run_until_cancelled(Leader::start(self, &lease, publisher));
+            let Some(leader) = starting.await.transpose()? else { return Ok(()) };
+            *has_led = true;
+            leader.run(publisher, stop).await
+        };
+        let led = tokio::select! {
+            led = lead => led,
+            lost = lease.keep() => Err(lost),
+        };
+        metrics::gauge!("evenkeel_relay_leader", "subscription" => self.subscription.clone()).set(0);
+        publisher.close().await;
+        // A standby may reach what this instance cannot. If this fails too, the lease runs out by itself.
+        let _ = timeout(Duration::from_secs(1), lease.release()).await;
+        led
+    }
+
+    async fn acquire(&self, holder: &str) -> Result<Lease> {
+        let name = format!("relay:{}", self.subscription);
+        let mut announced = false;
+        loop {
+            if let Some(lease) = Lease::acquire(&self.database, &name, holder, self.lease).await? {
+                return Ok(lease);
+            }
+            if !std::mem::replace(&mut announced, true) {
+                tracing::info!("the relay is standing by: another instance leads");
+            }
+            self.health.beat();
+            sleep((self.lease / 20).min(Duration::from_secs(1))).await;
+        }
+    }
+}

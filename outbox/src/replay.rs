@@ -1,0 +1,78 @@
+//! Copying messages out of the log, page by page: to publish them again, or to cancel them.
+
+use evenkeel_store::{Error, Records, Result, Session, Value, sql};
+
+use crate::{
+    Filter, Messages, Status,
+    enqueue::append,
+    log::{self, Pages},
+    relay::schedule,
+};
+
+/// The messages that matched a filter when the walk began, oldest first.
+struct Walk {
+    filter: Filter,
+    pages: Pages,
+    after: i64,
+    until: i64,
+}
+
+impl Walk {
+    async fn new(filter: &Filter, status: Status, session: &mut Session) -> Result<Self> {
+        let until = sql("SELECT max(seq) FROM evenkeel_outbox").row(session).await?.get::<Option<i64>>(0)?;
+        let filter = Filter { status: Some(status), ..filter.clone() };
+        Ok(Self {
+            filter,
+            pages: Pages::new(log::source(session).await?),
+            after: 0,
+            until: until.unwrap_or(0),
+        })
+    }
+
+    async fn next(&mut self, session: &mut Session) -> Result<Option<Records>> {
+        let mut page = self.pages.start();
+        let Some(select) = self.filter.in_log("seq", session).await? else { return Ok(None) };
+        let select = select.and("seq > ?", Some(self.after)).and("seq <= ?", Some(self.until));
+        let seqs: Vec<i64> =
+            select.push(&format!("ORDER BY seq LIMIT {}", page.room())).column(session).await?;
+        let Some(&last) = seqs.last() else { return Ok(None) };
+        let columns = log::columns(evenkeel_store::Executor::dialect(session));
+        let rows = sql(format!("SELECT {columns} FROM evenkeel_outbox WHERE seq = ANY($1) ORDER BY seq"));
+        self.after = page.fill(rows.bind(Value::list(seqs)), session).await?.unwrap_or(last);
+        Ok(Some(page.finish()))
+    }
+}
+
+impl Messages {
+    /// Publishes the matching published messages again, in their order and with their ids, and counts them.
+    /// A consumer that has handled one skips it.
+    pub async fn replay(&self, filter: &Filter) -> Result<u64> {
+        if filter.status.is_some_and(|status| status != Status::Published) {
+            return Err(Error::Invalid(
+                "only published messages can be replayed; retry the failed ones".into(),
+            ));
+        }
+        let mut session = self.database.session().await?;
+        let mut walk = Walk::new(filter, Status::Published, &mut session).await?;
+        let mut replayed = 0;
+        while let Some(page) = walk.next(&mut session).await? {
+            // The time stays, so that a consumer can tell a message that is older than its inbox.
+            replayed += append(self.database.dialect(), &page.iter().collect::<Vec<_>>())
+                .column("created_at", page.iter().map(|record| record.created_at))
+                .column("replay_of", page.iter().map(|record| record.seq))
+                .execute(&mut session)
+                .await?;
+        }
+        Ok(replayed)
+    }
+
+    /// Does for the matching scheduled messages what the relay does on reading them, so that they can be discarded.
+    pub(crate) async fn set_scheduled_aside(&self, filter: &Filter) -> Result<()> {
+        let mut session = self.database.session().await?;
+        let mut walk = Walk::new(filter, Status::Scheduled, &mut session).await?;
+        while let Some(page) = walk.next(&mut session).await? {
+            schedule::keep(&mut session, &page.iter().collect::<Vec<_>>()).await?;
+        }
+        Ok(())
+    }
+}

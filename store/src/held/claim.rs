@@ -1,0 +1,238 @@
+//! Trying held messages again: claiming the keys that are due, and recording what came of it.
+
+use std::{
+    borrow::Cow,
+    collections::{HashMap, HashSet},
+};
+
+use super::{Fault, HeldKeys, KeyHash, Next, State};
+use crate::{Error, Executor, Records, Result, Row, Session, Sql, Tx, Value, sql};
+
+const MAX_KEYS: usize = 500;
+const MAX_MESSAGES: usize = 2000;
+const MAX_BYTES: i64 = 4 << 20;
+
+/// Held messages that are to run now: per key, either its failed message or the next of those that waited.
+#[derive(Debug, Default)]
+pub struct Claim {
+    /// In order within each key.
+    pub messages: Vec<Claimed>,
+    /// Their contents, in the same order.
+    pub records: Records,
+}
+
+/// One message of a [`Claim`].
+#[derive(Clone, Debug)]
+pub struct Claimed {
+    /// Its row.
+    pub place: i64,
+    /// Its key.
+    pub key: KeyHash,
+    /// The partition that it came from.
+    pub part: String,
+    /// Whether it has failed before.
+    pub failed_before: bool,
+    /// Whether its key was claimed when a process died. See [`HeldKeys::start`].
+    pub suspect: bool,
+    /// Whether it is the last of its key in the claim, whose success ends the claim on the key.
+    pub last: bool,
+}
+
+impl HeldKeys {
+    fn our_keys(&self, select: &str) -> Sql<'_> {
+        sql(format!("{select} WHERE side = $1 AND owner = $2 AND part = ANY($3)"))
+            .bind(self.side.name())
+            .bind(&self.owner)
+            .bind(Value::list(&self.parts))
+    }
+
+    /// Becomes the owner, in the transaction that fences the former one out, and ends that one's claims.
+    /// In the partitions where it `crashed`, what it had claimed is suspect, and what it had started is charged.
+    pub async fn take_over(&self, tx: &mut Tx<'_>, crashed: &[&str]) -> Result<()> {
+        if !crashed.is_empty() {
+            let in_crashed = |select| {
+                self.our_keys(select)
+                    .and("claimed = 1 AND part = ANY(?)", Some(Value::list(crashed.iter().copied())))
+            };
+            in_crashed("UPDATE evenkeel_held_keys SET suspect = 1").execute(tx).await?;
+            let started = in_crashed("SELECT key_hash, started FROM evenkeel_held_keys")
+                .push("AND started IS NOT NULL");
+            let fault = Fault {
+                error: "the process ended while it was handling this message".into(),
+                next: Next::Retry,
+            };
+            for row in started.rows(tx).await? {
+                self.fail(tx, KeyHash(row.get(0)?), row.get(1)?, &fault).await?;
+            }
+        }
+        let unclaim = self
+            .our_keys("UPDATE evenkeel_held_keys SET claimed = 0, started = NULL")
+            .push("AND claimed = 1");
+        unclaim.patient().execute(tx).await?;
+        Ok(())
+    }
+
+    /// Learns which keys are held. Call it once the takeover has committed.
+    pub async fn load(&self, session: &mut Session) -> Result<()> {
+        let keys = self.our_keys("SELECT key_hash FROM evenkeel_held_keys").patient();
+        keys.for_each(session, |row| row.get(0).map(|key| self.filter.insert(KeyHash(key)))).await
+    }
+
+    fn due_keys(&self, limit: usize) -> Sql<'_> {
+        self.our_keys("SELECT key_hash, part, suspect FROM evenkeel_held_keys")
+            .push(&format!("AND due_at <= {{now}} AND claimed = 0 ORDER BY due_at LIMIT {limit}"))
+    }
+
+    /// Whether a claim would find anything. It takes no lock.
+    pub async fn any_due(&self, session: &mut Session) -> Result<bool> {
+        Ok(!self.is_unused() && self.due_keys(1).optional(session).await?.is_some())
+    }
+
+    /// Claims keys that are due. Commit, and then [`read`] the messages: no lock waits for their transfer.
+    pub async fn claim(&self, tx: &mut Tx<'_>) -> Result<Vec<Claimed>> {
+        let mut due = HashMap::new();
+        for row in self.due_keys(MAX_KEYS).push("{skip locked}").rows(tx).await? {
+            due.insert(KeyHash(row.get(0)?), (row.get::<String>(1)?, row.get::<i64>(2)? == 1));
+        }
+        let mut rest: HashSet<_> = due.keys().copied().collect();
+        let (mut messages, mut bytes) = (Vec::<Claimed>::new(), 0);
+        for state in [State::Retrying, State::Held] {
+            for row in in_state(tx, &rest, state).await? {
+                if bytes > MAX_BYTES {
+                    break;
+                }
+                let key = KeyHash(row.get(1)?);
+                let Some((part, suspect)) = due.get(&key).cloned() else { continue };
+                bytes += row.get::<i64>(2)?;
+                if let Some(previous) = messages.last_mut() {
+                    previous.last = previous.key != key;
+                }
+                let failed_before = state == State::Retrying;
+                messages.push(Claimed { place: row.get(0)?, key, part, failed_before, suspect, last: true });
+                rest.remove(&key);
+            }
+        }
+        let claimed: Vec<_> =
+            messages.iter().filter(|message| message.last).map(|message| message.key).collect();
+        if !claimed.is_empty() {
+            let claim = sql("UPDATE evenkeel_held_keys SET claimed = 1 WHERE key_hash = ANY($1)");
+            claim.bind(Value::list(claimed)).execute(tx).await?;
+        }
+        // A person may have discarded the last message of a key.
+        forget_empty(tx, rest.into_iter().collect()).await?;
+        Ok(messages)
+    }
+
+    /// Records, before it runs, that a suspect message is about to. If the process dies, it is charged the attempt.
+    pub async fn start(&self, tx: &mut Tx<'_>, message: &Claimed) -> Result<()> {
+        let mark = sql("UPDATE evenkeel_held_keys SET started = $2 WHERE key_hash = $1");
+        mark.bind(message.key).bind(message.place).execute(tx).await.map(drop)
+    }
+
+    /// Removes claimed messages that succeeded, and ends the claims that they complete.
+    pub async fn succeed(&self, tx: &mut Tx<'_>, messages: &[&Claimed]) -> Result<()> {
+        if messages.is_empty() {
+            return Ok(());
+        }
+        let places = Value::list(messages.iter().map(|message| message.place));
+        let removal =
+            sql("DELETE FROM evenkeel_held WHERE place = ANY($1) AND state <> 'discarded'").bind(places);
+        if removal.execute(tx).await? != messages.len() as u64 {
+            return Err(Error::Fenced("another instance has settled these held messages".into()));
+        }
+        let completed: Vec<_> =
+            messages.iter().filter(|message| message.last).map(|message| message.key).collect();
+        if !completed.is_empty() {
+            sql("UPDATE evenkeel_held_keys SET claimed = 0, suspect = 0, started = NULL, due_at = {now}
+                 WHERE key_hash = ANY($1)")
+            .bind(Value::list(completed.iter().copied()))
+            .execute(tx)
+            .await?;
+        }
+        forget_empty(tx, completed).await
+    }
+
+    /// Charges a claimed message an attempt, and ends the claim on its key.
+    pub async fn fail(&self, tx: &mut Tx<'_>, key: KeyHash, place: i64, fault: &Fault) -> Result<()> {
+        let before = sql("SELECT attempts, history FROM evenkeel_held WHERE place = $1").bind(place);
+        let Some(before) = before.optional(tx).await? else { return Ok(()) };
+        let charge = self.charge(fault, before.get(0)?, before.get::<Option<Cow<'_, str>>>(1)?.as_deref());
+        let unclaim = sql(
+            "UPDATE evenkeel_held_keys SET claimed = 0, started = NULL, due_at = {now + $2} WHERE key_hash = $1",
+        );
+        unclaim.bind(key).bind(charge.delay).execute(tx).await?;
+        sql("UPDATE evenkeel_held SET state = $2, attempts = $3, error = $4, history = $5, due_at = {now + $6}
+             WHERE place = $1")
+        .bind(place)
+        .bind(charge.state.name())
+        .bind(charge.attempts)
+        .bind(charge.error)
+        .bind(charge.history)
+        .bind(charge.delay)
+        .execute(tx)
+        .await
+        .map(drop)
+    }
+}
+
+async fn in_state(tx: &mut Tx<'_>, keys: &HashSet<KeyHash>, state: State) -> Result<Vec<Row>> {
+    if keys.is_empty() {
+        return Ok(Vec::new());
+    }
+    // Any other index would read every message in that state.
+    let by_key = tx.dialect().pick("", "FORCE INDEX (by_key)", "INDEXED BY evenkeel_held_by_key");
+    sql(format!(
+        "SELECT place, key_hash, size FROM evenkeel_held {by_key} WHERE key_hash = ANY($1) AND state = $2
+         ORDER BY key_hash, state, place LIMIT {MAX_MESSAGES}"
+    ))
+    .bind(Value::list(keys.iter().copied()))
+    .bind(state.name())
+    .rows(tx)
+    .await
+}
+
+async fn forget_empty(tx: &mut Tx<'_>, keys: Vec<KeyHash>) -> Result<()> {
+    if keys.is_empty() {
+        return Ok(());
+    }
+    // A scalar subquery, so that no planner turns it into a join over all held messages.
+    sql("DELETE FROM evenkeel_held_keys WHERE key_hash = ANY($1) AND (
+             SELECT 1 FROM evenkeel_held h
+             WHERE h.key_hash = evenkeel_held_keys.key_hash AND h.state IN ('held', 'retrying', 'parked') LIMIT 1
+         ) IS NULL")
+    .bind(Value::list(keys))
+    .execute(tx)
+    .await
+    .map(drop)
+}
+
+/// The contents of these rows of `evenkeel_held`, in the order given.
+pub async fn read(on: &mut impl Executor, places: &[i64]) -> Result<Records> {
+    let mut records = Records::default();
+    if places.is_empty() {
+        return Ok(records);
+    }
+    let select =
+        sql("SELECT log_seq, id, topic, message_key, payload, event_type, content_type, headers, created_at,
+                             NULL, source, place
+                      FROM evenkeel_held WHERE place = ANY($1)");
+    let mut rows = HashMap::new();
+    for row in select.bind(Value::list(places.iter().copied())).rows(on).await? {
+        rows.insert(row.get::<i64>(11)?, row);
+    }
+    for place in places {
+        let row = rows
+            .remove(place)
+            .ok_or_else(|| Error::Fenced("a held message has been settled meanwhile".into()))?;
+        records.push_row(&row, &row.get::<Cow<'_, str>>(10)?)?;
+    }
+    Ok(records)
+}
+
+impl Claim {
+    /// Reads the contents of claimed messages.
+    pub async fn read(session: &mut Session, messages: Vec<Claimed>) -> Result<Self> {
+        let places: Vec<_> = messages.iter().map(|message| message.place).collect();
+        Ok(Self { records: read(session, &places).await?, messages })
+    }
+}

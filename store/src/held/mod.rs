@@ -1,0 +1,236 @@
+//! Held keys: the messages that wait, in order and durably, behind a failed one of their key.
+//!
+//! The relay and the consumers share this. A key is held while it has a row in `evenkeel_held_keys`, and its
+//! messages are rows of `evenkeel_held` in the order of their `place`:
+//!
+//! ```text
+//! held ──fails──▶ retrying ──too often, or for good──▶ parked
+//!                    ▲────────────a person retries───────┘
+//! ```
+//!
+//! One that succeeds is deleted, and a person may turn any into `discarded`. These rules keep the order:
+//!
+//! - A key has at most one `retrying` or `parked` message, and none of its others runs before that one.
+//! - Only the key's owner, under its lease or fence, adds messages to a key or deletes its row.
+//! - Messages run only while their key is *claimed*, and people can change them only while it is not.
+
+mod claim;
+mod filter;
+mod review;
+
+use std::{collections::HashSet, time::Duration};
+
+pub use claim::{Claim, Claimed, read};
+use filter::Filter;
+use jiff::Timestamp;
+pub use review::{Attempt, Decision, Entry, Selection, State, sweep};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::{Executor, Insert, Record, Result, RetryPolicy, Tx, Value, sql};
+
+const MAX_ERROR_CHARS: usize = 2000;
+const MAX_HISTORY: usize = 20;
+
+/// Who holds a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// A subscription of the outbox.
+    Relay,
+    /// A consumer.
+    Consumer,
+}
+
+impl Side {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Relay => "relay",
+            Self::Consumer => "consumer",
+        }
+    }
+}
+
+/// A message's key, hashed with its owner, partition and topic. It is stored, so the hash must never change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct KeyHash(i64);
+
+impl From<KeyHash> for Value<'_> {
+    fn from(key: KeyHash) -> Self {
+        key.0.into()
+    }
+}
+
+/// A failed attempt.
+#[derive(Clone, Debug)]
+pub struct Fault {
+    /// What went wrong.
+    pub error: String,
+    /// When to try again.
+    pub next: Next,
+}
+
+/// What follows a failed attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    /// Try again when the retry policy says.
+    Retry,
+    /// Try again after this long, if attempts are left.
+    RetryAfter(Duration),
+    /// Wait for a person.
+    Park,
+}
+
+/// A message to be held.
+#[derive(Debug)]
+pub struct Hold<'a> {
+    /// Its key.
+    pub key: KeyHash,
+    /// The partition that it came from, which decides the instance that retries it.
+    pub part: &'a str,
+    /// The message.
+    pub record: Record<'a>,
+    /// Its own failure, unless it only waits.
+    pub fault: Option<&'a Fault>,
+}
+
+/// The held keys of one subscription or consumer.
+#[derive(Debug)]
+pub struct HeldKeys {
+    side: Side,
+    owner: String,
+    parts: Vec<String>,
+    retry: RetryPolicy,
+    seed: u64,
+    filter: Filter,
+}
+
+/// What is stored of a message after a failure.
+struct Charge {
+    state: State,
+    attempts: i64,
+    delay: Option<Duration>,
+    error: String,
+    history: String,
+}
+
+impl HeldKeys {
+    /// The keys that `owner` holds in these partitions. Call [`take_over`](Self::take_over) before any other use.
+    pub fn new(side: Side, owner: &str, parts: Vec<String>, retry: RetryPolicy) -> Self {
+        let seed = xxh3_64_with_seed(owner.as_bytes(), side as u64);
+        Self { side, owner: owner.into(), parts, retry, seed, filter: Filter::new() }
+    }
+
+    /// The key of a message. One with no key is a key of its own.
+    pub fn key(&self, part: &str, topic: &str, key: Option<&[u8]>, id: &str) -> KeyHash {
+        let seed = self.seed ^ u64::from(key.is_none());
+        let parts = [part.as_bytes(), topic.as_bytes(), key.unwrap_or(id.as_bytes())];
+        KeyHash(parts.iter().fold(seed, |seed, part| xxh3_64_with_seed(part, seed)).cast_signed())
+    }
+
+    /// False if the key is certainly not held, which is the usual case and costs no query.
+    pub fn may_hold(&self, key: KeyHash) -> bool {
+        self.filter.may_contain(key)
+    }
+
+    /// Whether nothing has been held since the takeover.
+    pub fn is_unused(&self) -> bool {
+        self.filter.is_empty()
+    }
+
+    /// Which of these keys are held. In a transaction, they stay so until it ends.
+    pub async fn among(&self, on: &mut impl Executor, mut keys: Vec<KeyHash>) -> Result<HashSet<KeyHash>> {
+        keys.retain(|key| self.may_hold(*key));
+        keys.sort_unstable();
+        keys.dedup();
+        if keys.is_empty() {
+            return Ok(HashSet::new());
+        }
+        let held = sql(
+            "SELECT key_hash FROM evenkeel_held_keys WHERE key_hash = ANY($1) ORDER BY key_hash {for update}",
+        );
+        Ok(held.bind(Value::list(keys)).column(on).await?.into_iter().map(KeyHash).collect())
+    }
+
+    /// Adds messages to the ends of their keys. A key that was not held falls due at once, unless its first
+    /// message comes with a fault.
+    pub async fn hold(&self, tx: &mut Tx<'_>, holds: &[Hold<'_>]) -> Result<()> {
+        let charges: Vec<_> =
+            holds.iter().map(|hold| hold.fault.map(|fault| self.charge(fault, 0, None))).collect();
+        let delay =
+            |charge: &Option<Charge>| charge.as_ref().map_or(Some(Duration::ZERO), |charge| charge.delay);
+        let mut seen = HashSet::new();
+        let firsts: Vec<_> = holds.iter().zip(&charges).filter(|(hold, _)| seen.insert(hold.key)).collect();
+        firsts.iter().for_each(|(hold, _)| self.filter.insert(hold.key));
+        let keys = Insert::into("evenkeel_held_keys")
+            .constant("side", self.side.name())
+            .constant("owner", &self.owner)
+            .column("key_hash", firsts.iter().map(|(hold, _)| hold.key))
+            .column("part", firsts.iter().map(|(hold, _)| hold.part))
+            .converted("due_at", "{now + ?}", firsts.iter().map(|(_, charge)| delay(charge)))
+            .if_absent();
+        let charges = charges.iter().map(Option::as_ref);
+        let records: Vec<_> = holds.iter().map(|hold| hold.record).collect();
+        let messages = copies(self.side, &self.owner, &records)
+            .column("key_hash", holds.iter().map(|hold| hold.key))
+            .column(
+                "state",
+                charges.clone().map(|charge| charge.map_or(State::Held, |charge| charge.state).name()),
+            )
+            .column("attempts", charges.clone().map(|charge| charge.map_or(0, |charge| charge.attempts)))
+            .column("error", charges.clone().map(|charge| charge.map(|charge| &charge.error)))
+            .column("history", charges.clone().map(|charge| charge.map(|charge| &charge.history)))
+            .converted("due_at", "{now + ?}", charges.map(|charge| charge.and_then(|charge| charge.delay)));
+        keys.execute(tx).await?;
+        messages.execute(tx).await?;
+        Ok(())
+    }
+
+    fn charge(&self, fault: &Fault, earlier_attempts: i64, history: Option<&str>) -> Charge {
+        let attempts = earlier_attempts + 1;
+        let by_policy = self.retry.delay(u32::try_from(attempts).unwrap_or(u32::MAX));
+        let delay = match fault.next {
+            Next::Retry => by_policy,
+            Next::RetryAfter(delay) => by_policy.map(|_| delay),
+            Next::Park => None,
+        };
+        // PostgreSQL's text cannot hold NUL, and an error may quote a payload.
+        let error: String = fault.error.chars().filter(|c| *c != '\0').take(MAX_ERROR_CHARS).collect();
+        let mut history = Attempt::history(history);
+        history.push(Attempt { at: Timestamp::now(), error: error.clone() });
+        if history.len() > MAX_HISTORY {
+            // The first error often explains the rest, so it stays.
+            history.remove(1);
+        }
+        let state = if delay.is_some() { State::Retrying } else { State::Parked };
+        Charge { state, attempts, delay, error, history: serde_json::json!(history).to_string() }
+    }
+}
+
+/// The columns that copy messages into `evenkeel_held`, payload included, so that they pin nothing in a log.
+pub fn copies<'a>(side: Side, owner: &'a str, records: &[Record<'a>]) -> Insert<'a> {
+    let records = records.iter();
+    Insert::into("evenkeel_held")
+        .constant("side", side.name())
+        .constant("owner", owner)
+        .column("log_seq", records.clone().map(|record| record.seq))
+        .column("size", records.clone().map(Record::size))
+        .column("id", records.clone().map(|record| record.id))
+        .column("source", records.clone().map(|record| record.source))
+        .column("topic", records.clone().map(|record| record.topic))
+        .column("message_key", records.clone().map(|record| record.key))
+        .column("event_type", records.clone().map(|record| record.event_type))
+        .column("content_type", records.clone().map(|record| record.content_type))
+        .column("headers", records.clone().map(|record| record.headers))
+        .column("payload", records.clone().map(|record| record.payload))
+        .column("created_at", records.map(|record| record.created_at))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_hash_of_a_key_never_changes() {
+        let keys = HeldKeys::new(Side::Consumer, "billing", Vec::new(), RetryPolicy::default());
+        assert_eq!(keys.key("orders/0", "orders", Some(b"42"), "ignored"), KeyHash(0));
+    }
+}

@@ -1,0 +1,296 @@
+//! What people see of held messages, and what they decide.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Side;
+use crate::{Cause, Database, Error, Executor, Result, Row, Sql, Tx, Value, sql};
+
+const PAGE: usize = 1000;
+/// A decision waits this long for a running attempt, which a handler's default time limit bounds.
+const WAIT_FOR_ATTEMPT: Duration = Duration::from_secs(25);
+
+/// Where a message that was set aside stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    /// It waits behind a failed message of its key.
+    Held,
+    /// It failed, and will be tried again.
+    Retrying,
+    /// It failed, and waits for a person.
+    Parked,
+    /// It waits for its time.
+    Scheduled,
+    /// A person gave it up.
+    Discarded,
+}
+
+impl State {
+    /// Every state.
+    pub const ALL: [Self; 5] = [Self::Held, Self::Retrying, Self::Parked, Self::Scheduled, Self::Discarded];
+
+    /// Its name, as it is stored and shown.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Held => "held",
+            Self::Retrying => "retrying",
+            Self::Parked => "parked",
+            Self::Scheduled => "scheduled",
+            Self::Discarded => "discarded",
+        }
+    }
+}
+
+/// A failure in a message's history.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    /// When it failed.
+    pub at: Timestamp,
+    /// Why.
+    pub error: String,
+}
+
+impl Attempt {
+    pub(super) fn history(stored: Option<&str>) -> Vec<Self> {
+        stored.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+    }
+}
+
+/// A message that was set aside, without its payload.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// Its row, for [`read`](super::read).
+    pub place: i64,
+    /// Its number in the outbox, on the relay's side.
+    pub seq: Option<i64>,
+    /// The subscription or the consumer.
+    pub owner: String,
+    /// The message's id.
+    pub id: String,
+    /// Its topic.
+    pub topic: String,
+    /// Its key, as text.
+    pub key: Option<String>,
+    /// Its event type.
+    pub event_type: Option<String>,
+    /// Where it stands.
+    pub state: State,
+    /// How often it has failed since it arrived or a person retried it.
+    pub attempts: i64,
+    /// The latest failure.
+    pub error: Option<String>,
+    /// The first failure and the latest ones.
+    pub history: Vec<Attempt>,
+    /// When it was enqueued.
+    pub created_at: Timestamp,
+    /// When it is next tried or falls due.
+    pub due_at: Option<Timestamp>,
+}
+
+/// What a person decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    /// Try a failed message now, with all its attempts again.
+    Retry,
+    /// Give a message up. Those behind it go on.
+    Discard,
+}
+
+/// Which messages. Every field that is set must match.
+#[derive(Clone, Copy, Debug)]
+pub struct Selection<'a> {
+    /// The relay's, or the consumers'.
+    pub side: Side,
+    /// Any of these states.
+    pub states: &'a [State],
+    /// The subscription or the consumer.
+    pub owner: Option<&'a str>,
+    /// The message's id.
+    pub id: Option<&'a str>,
+    /// Its topic.
+    pub topic: Option<&'a str>,
+    /// Its key.
+    pub key: Option<&'a str>,
+    /// Enqueued at this time or later.
+    pub since: Option<Timestamp>,
+    /// Enqueued before this time.
+    pub until: Option<Timestamp>,
+}
+
+impl<'a> Selection<'a> {
+    /// Every message of one side.
+    pub fn all(side: Side) -> Self {
+        Self {
+            side,
+            states: &State::ALL,
+            owner: None,
+            id: None,
+            topic: None,
+            key: None,
+            since: None,
+            until: None,
+        }
+    }
+
+    fn select(&self, columns: &str) -> Sql<'a> {
+        sql(format!("SELECT {columns} FROM evenkeel_held WHERE side = $1 AND state = ANY($2)"))
+            .bind(self.side.name())
+            .bind(Value::list(self.states.iter().map(|state| state.name())))
+            .and("owner = ?", self.owner)
+            .and("id = ?", self.id)
+            .and("topic = ?", self.topic)
+            .and("message_key = ?", self.key.map(str::as_bytes))
+            .and("created_at >= ?", self.since)
+            .and("created_at < ?", self.until)
+    }
+
+    /// A page, newest first. `before` is the last entry's `seq` on the relay's side, and else its `place`.
+    pub async fn list(
+        &self,
+        on: &mut impl Executor,
+        before: Option<i64>,
+        limit: usize,
+    ) -> Result<Vec<Entry>> {
+        let order = if self.side == Side::Relay { "log_seq" } else { "place" };
+        let columns =
+            "place, log_seq, owner, id, topic, message_key, event_type, state, attempts, error, history,
+                       created_at, due_at";
+        let page = self.select(columns).and(&format!("{order} < ?"), before);
+        page.push(&format!("ORDER BY {order} DESC LIMIT {limit}")).rows(on).await?.iter().map(entry).collect()
+    }
+
+    /// How many there are, by owner and state.
+    pub async fn count(&self, on: &mut impl Executor) -> Result<Vec<(String, State, i64)>> {
+        let counts =
+            self.select("owner, state, count(*)").push("GROUP BY owner, state ORDER BY owner, state");
+        counts.rows(on).await?.iter().map(|row| Ok((row.get(0)?, state(row, 1)?, row.get(2)?))).collect()
+    }
+
+    /// Applies a decision, and counts the messages that it changed. One that is running is waited for.
+    pub async fn decide(&self, database: &Database, decision: Decision) -> Result<u64> {
+        let mut session = database.session().await?;
+        // Newest first: a discard then never frees followers that it is about to discard,
+        // and what fails anew because of this decision is not swept up by it.
+        let (mut before, mut changed) = (i64::MAX, 0);
+        let mut waiting_since = Instant::now();
+        loop {
+            let page = self.select("place, key_hash").and("place < ?", Some(before));
+            let rows = page.push(&format!("ORDER BY place DESC LIMIT {PAGE}")).rows(&mut session).await?;
+            let Some(last) = rows.last() else { return Ok(changed) };
+            let mut tx = session.begin().await?;
+            match self.decide_page(&mut tx, &rows, decision).await {
+                Ok(Some(count)) => {
+                    tx.commit().await?;
+                    (before, changed, waiting_since) = (last.get(0)?, changed + count, Instant::now());
+                    continue;
+                }
+                Err(error) if error.cause() != Cause::Contention => return Err(error),
+                _ => tx.rollback().await?,
+            }
+            if waiting_since.elapsed() > WAIT_FOR_ATTEMPT {
+                return Err(Error::Unavailable(format!(
+                    "changed {changed} messages; another is in the middle of an attempt, whose outcome is not known \
+                     yet: try again when its relay or consumer is running and healthy"
+                )));
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    /// `None` if one of the keys is claimed.
+    async fn decide_page(&self, tx: &mut Tx<'_>, rows: &[Row], decision: Decision) -> Result<Option<u64>> {
+        let keys = Value::list(rows.iter().map(|row| row.get::<Option<i64>>(1)).collect::<Result<Vec<_>>>()?);
+        let places = Value::list(rows.iter().map(|row| row.get::<i64>(0)).collect::<Result<Vec<_>>>()?);
+        let claims = sql(
+            "SELECT claimed FROM evenkeel_held_keys WHERE key_hash = ANY($1) ORDER BY key_hash {for update}",
+        );
+        if claims.bind(keys).column::<i64>(tx).await?.contains(&1) {
+            return Ok(None);
+        }
+        // Under the locks the states are settled, and some may no longer match.
+        let rows =
+            self.select("place, key_hash, state").and("place = ANY(?)", Some(places)).push("{for update}");
+        let (mut places, mut freed) = (Vec::new(), Vec::new());
+        for row in rows.rows(tx).await? {
+            let state = state(&row, 2)?;
+            let failed = matches!(state, State::Retrying | State::Parked);
+            if failed {
+                freed.push(row.get::<i64>(1)?);
+            }
+            if failed || (decision == Decision::Discard && state != State::Discarded) {
+                places.push(row.get::<i64>(0)?);
+            }
+        }
+        if !freed.is_empty() {
+            let wake = sql("UPDATE evenkeel_held_keys SET due_at = {now} WHERE key_hash = ANY($1)");
+            wake.bind(Value::list(freed)).execute(tx).await?;
+        }
+        if places.is_empty() {
+            return Ok(Some(0));
+        }
+        let change = match decision {
+            Decision::Retry => "state = 'retrying', attempts = 0",
+            Decision::Discard => "state = 'discarded'",
+        };
+        let update =
+            sql(format!("UPDATE evenkeel_held SET {change}, due_at = {{now}} WHERE place = ANY($1)"));
+        update.bind(Value::list(places)).execute(tx).await.map(Some)
+    }
+}
+
+fn state(row: &Row, index: usize) -> Result<State> {
+    let name: String = row.get(index)?;
+    let state = State::ALL.into_iter().find(|state| state.name() == name);
+    state.ok_or_else(|| {
+        Error::Setup(format!("a held message has the unknown state {name:?}: upgrade evenkeel"))
+    })
+}
+
+fn entry(row: &Row) -> Result<Entry> {
+    let state = state(row, 7)?;
+    Ok(Entry {
+        place: row.get(0)?,
+        seq: row.get(1)?,
+        owner: row.get(2)?,
+        id: row.get(3)?,
+        topic: row.get(4)?,
+        key: row.get(5)?,
+        event_type: row.get(6)?,
+        state,
+        attempts: row.get(8)?,
+        error: row.get(9)?,
+        history: Attempt::history(row.get::<Option<String>>(10)?.as_deref()),
+        created_at: row.get(11)?,
+        due_at: row.get::<Option<Timestamp>>(12)?.filter(|_| state != State::Discarded),
+    })
+}
+
+/// Removes the messages that were discarded, or appended to the outbox, longer ago than `retention`.
+/// While the outbox still has the message, this row is its status, and stays.
+pub async fn sweep(database: &Database, side: Side, owner: &str, retention: Duration) -> Result<()> {
+    let mut session = database.session().await?;
+    loop {
+        let old: Vec<i64> = sql(format!(
+            "SELECT place FROM evenkeel_held h
+             WHERE state IN ('discarded', 'appended') AND due_at < {{now + $1}} AND side = $2 AND owner = $3
+               AND (SELECT 1 FROM evenkeel_outbox o WHERE o.seq = h.log_seq) IS NULL
+             LIMIT {PAGE}"
+        ))
+        .bind(Value::ago(retention))
+        .bind(side.name())
+        .bind(owner)
+        .patient()
+        .column(&mut session)
+        .await?;
+        if old.is_empty() {
+            return Ok(());
+        }
+        sql("DELETE FROM evenkeel_held WHERE place = ANY($1)")
+            .bind(Value::list(old))
+            .execute(&mut session)
+            .await?;
+    }
+}

@@ -1,0 +1,135 @@
+//! Writing many rows at once.
+
+use std::ops::Range;
+
+use crate::{Dialect, Executor, Result, Sql, Value, sql};
+
+/// Below SQLite's limit of 32,766.
+const MAX_PARAMETERS: usize = 30_000;
+/// Below MariaDB's default `max_allowed_packet` of 16 MB.
+const MAX_BYTES: usize = 8 << 20;
+
+/// An insert of many rows, given by column. They are written in order, in one statement where they fit.
+#[must_use]
+pub struct Insert<'a> {
+    table: &'static str,
+    columns: Vec<Column<'a>>,
+    rows: usize,
+    if_absent: bool,
+}
+
+struct Column<'a> {
+    name: &'static str,
+    expression: &'static str,
+    /// A list, or one value for every row.
+    values: Value<'a>,
+}
+
+impl<'a> Column<'a> {
+    fn at(&self, row: usize) -> &Value<'a> {
+        match &self.values {
+            Value::List(values) => &values[row],
+            constant => constant,
+        }
+    }
+}
+
+impl<'a> Insert<'a> {
+    /// Starts one.
+    pub fn into(table: &'static str) -> Self {
+        Self { table, columns: Vec::new(), rows: 0, if_absent: false }
+    }
+
+    /// Adds a column, with a value for each row.
+    pub fn column<T: Into<Value<'a>>>(self, name: &'static str, values: impl IntoIterator<Item = T>) -> Self {
+        self.converted(name, "?", values)
+    }
+
+    /// Adds a column whose values pass through an expression, in which `?` stands for the value.
+    pub fn converted<T: Into<Value<'a>>>(
+        mut self,
+        name: &'static str,
+        expression: &'static str,
+        values: impl IntoIterator<Item = T>,
+    ) -> Self {
+        let values: Vec<_> = values.into_iter().map(Into::into).collect();
+        self.rows = values.len();
+        self.columns.push(Column { name, expression, values: Value::List(values) });
+        self
+    }
+
+    /// Adds a column with the same value in every row.
+    pub fn constant(mut self, name: &'static str, value: impl Into<Value<'a>>) -> Self {
+        self.columns.push(Column { name, expression: "?", values: value.into() });
+        self
+    }
+
+    /// Skips the rows that a unique key already has.
+    pub fn if_absent(mut self) -> Self {
+        self.if_absent = true;
+        self
+    }
+
+    /// Writes the rows, and counts those that were inserted.
+    pub async fn execute(self, on: &mut impl Executor) -> Result<u64> {
+        let dialect = on.dialect();
+        let max_rows = dialect.pick(usize::MAX, MAX_PARAMETERS, MAX_PARAMETERS) / self.columns.len();
+        let (mut start, mut bytes, mut inserted) = (0, 0, 0);
+        for row in 0..self.rows {
+            let size: usize = self.columns.iter().map(|column| column.at(row).size()).sum();
+            if row > start && (bytes + size > MAX_BYTES || row - start == max_rows) {
+                inserted += self.statement(dialect, start..row).execute(on).await?;
+                (start, bytes) = (row, 0);
+            }
+            bytes += size;
+        }
+        if start < self.rows {
+            inserted += self.statement(dialect, start..self.rows).execute(on).await?;
+        }
+        Ok(inserted)
+    }
+
+    /// The one statement that writes these rows.
+    pub fn statement(&self, dialect: Dialect, rows: Range<usize>) -> Sql<'a> {
+        let (source, values) = if dialect == Dialect::Postgres && rows.len() > 1 {
+            self.arrays(rows)
+        } else {
+            self.tuples(rows)
+        };
+        let names = self.columns.iter().map(|column| column.name).collect::<Vec<_>>().join(", ");
+        let (ignore, if_absent) = if self.if_absent { ("{ignore} ", " {if absent}") } else { ("", "") };
+        let text = format!("INSERT {ignore}INTO {} ({names}) {source}{if_absent}", self.table);
+        values.into_iter().fold(sql(text), Sql::bind)
+    }
+
+    fn tuples(&self, rows: Range<usize>) -> (String, Vec<Value<'a>>) {
+        let mut values = Vec::new();
+        let tuples = rows.map(|row| {
+            let cells = self.columns.iter().map(|column| {
+                values.push(column.at(row).clone());
+                column.expression.replace('?', &format!("${}", values.len()))
+            });
+            format!("({})", cells.collect::<Vec<_>>().join(", "))
+        });
+        (format!("VALUES {}", tuples.collect::<Vec<_>>().join(", ")), values)
+    }
+
+    /// One array per column, so that one prepared statement serves any number of rows.
+    fn arrays(&self, rows: Range<usize>) -> (String, Vec<Value<'a>>) {
+        let (mut cells, mut arrays, mut aliases, mut values) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for (column, number) in self.columns.iter().zip(1..) {
+            let Value::List(list) = &column.values else {
+                cells.push(format!("${number}"));
+                values.push(column.values.clone());
+                continue;
+            };
+            cells.push(column.expression.replace('?', &list[0].postgres_expression(column.name)));
+            arrays.push(format!("${number}"));
+            aliases.push(column.name);
+            values.push(Value::List(list[rows.clone()].to_vec()));
+        }
+        let (cells, arrays, aliases) = (cells.join(", "), arrays.join(", "), aliases.join(", "));
+        (format!("SELECT {cells} FROM unnest({arrays}) AS given ({aliases})"), values)
+    }
+}

@@ -1,0 +1,193 @@
+//! Our own connections and transactions. Both are safe to cancel at any point: a connection is reused only
+//! if its last call and its last transaction ran to their end.
+
+use std::time::Duration;
+
+use sqlx::{AssertSqlSafe, Connection as _};
+
+use crate::{Cause, Connection, Database, Dialect, Error, Result, Schema};
+
+/// sqlx sets no keepalive, so without a deadline a call over a dead link would wait for ever.
+pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
+
+pub(crate) enum Owned {
+    #[cfg(feature = "postgres")]
+    Postgres(sqlx::PgConnection),
+    #[cfg(feature = "mysql")]
+    MySql(sqlx::MySqlConnection),
+    #[cfg(feature = "sqlite")]
+    Sqlite(sqlx::SqliteConnection),
+}
+
+enum Open<'s> {
+    #[cfg(feature = "postgres")]
+    Postgres(sqlx::Transaction<'s, sqlx::Postgres>),
+    #[cfg(feature = "mysql")]
+    MySql(sqlx::Transaction<'s, sqlx::MySql>),
+    #[cfg(feature = "sqlite")]
+    Sqlite(sqlx::Transaction<'s, sqlx::Sqlite>),
+}
+
+/// Whatever a statement can run on.
+pub trait Executor: Send {
+    /// Lends its connection.
+    fn link(&mut self) -> Link<'_>;
+
+    /// The kind of database behind it.
+    fn dialect(&mut self) -> Dialect {
+        self.link().connection.dialect()
+    }
+}
+
+/// A borrowed connection, and where evenkeel's tables are on it.
+pub struct Link<'c> {
+    pub(crate) connection: Connection<'c>,
+    pub(crate) schema: Option<&'c Schema>,
+    /// The calls and transactions that began and did not end cleanly. `None` on a user's connection.
+    pub(crate) unfinished: Option<&'c mut u32>,
+}
+
+impl<'c> Link<'c> {
+    /// A user's connection. Calls on it have no deadline: its owner decides how long to wait.
+    pub fn borrowed(connection: Connection<'c>, schema: Option<&'c Schema>) -> Self {
+        Self { connection, schema, unfinished: None }
+    }
+}
+
+impl Executor for Link<'_> {
+    fn link(&mut self) -> Link<'_> {
+        Link {
+            connection: self.connection.reborrow(),
+            schema: self.schema,
+            unfinished: self.unfinished.as_deref_mut(),
+        }
+    }
+}
+
+/// Runs a call on a connection of ours under a deadline, and keeps count of whether it ended cleanly.
+pub(crate) async fn guarded<T>(
+    unfinished: Option<&mut u32>,
+    deadline: Duration,
+    call: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let Some(unfinished) = unfinished else { return call.await };
+    *unfinished += 1;
+    let result = tokio::time::timeout(deadline, call).await.map_err(|_| {
+        Error::Unavailable(format!("the database did not answer in {} s", deadline.as_secs()))
+    })?;
+    if !result.as_ref().is_err_and(|error| error.cause() == Cause::Outage) {
+        *unfinished -= 1;
+    }
+    result
+}
+
+/// A connection of our own. Statements on it commit one by one.
+pub struct Session {
+    database: Database,
+    connection: Option<Owned>,
+    unfinished: u32,
+}
+
+impl Session {
+    pub(crate) fn new(database: Database, connection: Owned) -> Self {
+        Self { database, connection: Some(connection), unfinished: 0 }
+    }
+
+    /// Begins a durable READ COMMITTED transaction for our own statements.
+    pub async fn begin(&mut self) -> Result<Tx<'_>> {
+        let statement = match self.database.dialect() {
+            // Our tables go from empty to huge faster than statistics follow, and every query has its index.
+            Dialect::Postgres => format!(
+                "BEGIN ISOLATION LEVEL READ COMMITTED;
+                 SET LOCAL synchronous_commit = on;
+                 SET LOCAL idle_in_transaction_session_timeout = {};
+                 SET LOCAL enable_seqscan = off;
+                 SET LOCAL enable_bitmapscan = off;
+                 SET LOCAL jit = off;
+                 SET LOCAL plan_cache_mode = force_generic_plan",
+                self.database.patience().as_millis()
+            ),
+            Dialect::MySql => "START TRANSACTION".into(),
+            Dialect::Sqlite => "BEGIN IMMEDIATE".into(),
+        };
+        self.begin_with(statement).await
+    }
+
+    /// Begins a transaction with these statements.
+    pub async fn begin_with(&mut self, statement: String) -> Result<Tx<'_>> {
+        let Self { database, connection, unfinished } = self;
+        let connection = connection.as_mut().expect("it is taken only on drop");
+        *unfinished += 1;
+        let begin = async {
+            Ok(
+                each_driver!(connection, Owned(typed) => Open: typed.begin_with(AssertSqlSafe(statement)).await?),
+            )
+        };
+        let open = guarded(Some(&mut *unfinished), DEADLINE, begin).await?;
+        Ok(Tx { open, schema: database.schema(), unfinished })
+    }
+
+    /// Closes the connection on drop, for when it carries settings or locks of its own.
+    pub(crate) fn discard_on_drop(&mut self) {
+        self.unfinished += 1;
+    }
+}
+
+impl Executor for Session {
+    fn link(&mut self) -> Link<'_> {
+        let connection = self.connection.as_mut().expect("it is taken only on drop");
+        Link {
+            connection: each_driver!(connection, Owned(typed) => Connection: typed),
+            schema: self.database.schema(),
+            unfinished: Some(&mut self.unfinished),
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if let Some(connection) = self.connection.take().filter(|_| self.unfinished == 0) {
+            self.database.keep(connection);
+        }
+    }
+}
+
+/// A transaction of our own. If it is dropped unfinished, its session closes the connection.
+pub struct Tx<'s> {
+    open: Open<'s>,
+    schema: Option<&'s Schema>,
+    unfinished: &'s mut u32,
+}
+
+impl Tx<'_> {
+    /// The connection, for a user's code.
+    pub fn connection(&mut self) -> Connection<'_> {
+        self.link().connection
+    }
+
+    /// Commits. After an outage error it may or may not have.
+    pub async fn commit(self) -> Result<()> {
+        let commit = async { Ok(each_driver!(self.open, Open(tx) => tx.commit().await)?) };
+        guarded(Some(&mut *self.unfinished), DEADLINE, commit).await?;
+        *self.unfinished -= 1;
+        Ok(())
+    }
+
+    /// Rolls back.
+    pub async fn rollback(self) -> Result<()> {
+        let rollback = async { Ok(each_driver!(self.open, Open(tx) => tx.rollback().await)?) };
+        guarded(Some(&mut *self.unfinished), DEADLINE, rollback).await?;
+        *self.unfinished -= 1;
+        Ok(())
+    }
+}
+
+impl Executor for Tx<'_> {
+    fn link(&mut self) -> Link<'_> {
+        Link {
+            connection: each_driver!(&mut self.open, Open(tx) => Connection: &mut **tx),
+            schema: self.schema,
+            unfinished: Some(self.unfinished),
+        }
+    }
+}
