@@ -1,0 +1,293 @@
+//! The keys on which two sides disagree, with both sides' rows.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use crate::{
+    Value,
+    engine::{
+        Context,
+        plan::Planned,
+        record::{self, Record},
+    },
+    value::json,
+};
+
+/// One of the two sides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hand {
+    /// The first.
+    Left,
+    /// The second.
+    Right,
+}
+
+impl Hand {
+    /// The left, then the right.
+    pub const BOTH: [Self; 2] = [Self::Left, Self::Right];
+
+    /// `left` or `right`.
+    pub fn name(self) -> &'static str {
+        ["left", "right"][self as usize]
+    }
+
+    pub(crate) fn other(self) -> Self {
+        Self::BOTH[1 - self as usize]
+    }
+}
+
+impl fmt::Display for Hand {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// How the sides disagree about a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// Only the left has it.
+    OnlyLeft,
+    /// Only the right has it.
+    OnlyRight,
+    /// Both have it, and some fields differ.
+    Mismatch,
+    /// A side has it more than once, or has rows of it that cannot be added up.
+    Duplicate,
+}
+
+impl Kind {
+    /// Every kind.
+    pub const ALL: [Self; 4] = [Self::OnlyLeft, Self::OnlyRight, Self::Mismatch, Self::Duplicate];
+
+    /// `only_left`, `only_right`, `mismatch` or `duplicate`.
+    pub fn name(self) -> &'static str {
+        ["only_left", "only_right", "mismatch", "duplicate"][self as usize]
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// What one side has under a key.
+#[derive(Clone, Copy)]
+pub(crate) struct Evidence<'a> {
+    pub records: &'a [u8],
+    pub count: u64,
+    /// Whether there are several rows that were not added up.
+    pub repeated: bool,
+}
+
+impl<'a> Evidence<'a> {
+    pub(crate) const NONE: Self = Self::one(&[], 0);
+
+    /// One record, which stands for `count` rows.
+    pub(crate) const fn one(records: &'a [u8], count: u64) -> Self {
+        Self { records, count, repeated: false }
+    }
+}
+
+/// Some differences: a few thousand at most. They stay packed until they are looked at.
+pub struct Batch {
+    context: Arc<Context>,
+    entries: Vec<Entry>,
+    fields: Vec<usize>,
+    records: Vec<u8>,
+}
+
+struct Entry {
+    kind: Kind,
+    fields: Range<usize>,
+    records: [Range<usize>; 2],
+    counts: [u64; 2],
+}
+
+impl Batch {
+    /// The differences.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Difference<'_>> {
+        self.entries.iter().map(|entry| Difference { batch: self, entry })
+    }
+
+    pub(crate) fn new(context: Arc<Context>) -> Self {
+        Self { context, entries: Vec::new(), fields: Vec::new(), records: Vec::new() }
+    }
+
+    pub(crate) fn push(&mut self, kind: Kind, fields: &[usize], evidence: [Evidence<'_>; 2]) {
+        fn append<T: Copy>(all: &mut Vec<T>, more: &[T]) -> Range<usize> {
+            all.extend_from_slice(more);
+            all.len() - more.len()..all.len()
+        }
+        self.entries.push(Entry {
+            kind,
+            fields: append(&mut self.fields, fields),
+            records: evidence.map(|side| append(&mut self.records, side.records)),
+            counts: evidence.map(|side| side.count),
+        });
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.entries.len() >= 2048 || self.records.len() >= 256 << 10
+    }
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter()).finish()
+    }
+}
+
+/// One key on which the sides disagree.
+#[derive(Clone, Copy)]
+pub struct Difference<'a> {
+    batch: &'a Batch,
+    entry: &'a Entry,
+}
+
+impl<'a> Difference<'a> {
+    /// How they disagree.
+    pub fn kind(self) -> Kind {
+        self.entry.kind
+    }
+
+    /// The key's fields and values.
+    pub fn key(self) -> impl Iterator<Item = (&'a str, Value<'a>)> {
+        self.key_fields().map(|(field, value)| (field.name.as_str(), value))
+    }
+
+    /// For a mismatch, the fields that differ.
+    pub fn fields(self) -> impl Iterator<Item = &'a str> {
+        self.differing().map(|field| field.name.as_str())
+    }
+
+    /// How many rows a side has under the key.
+    pub fn count(self, hand: Hand) -> u64 {
+        self.entry.counts[hand as usize]
+    }
+
+    /// A side's row, its first if it has several, or their sum under `sum_by`.
+    pub fn row(self, hand: Hand) -> Option<Found<'a>> {
+        self.rows(hand).next()
+    }
+
+    /// A side's rows. Of a duplicate there are the first ten.
+    pub fn rows(self, hand: Hand) -> impl Iterator<Item = Found<'a>> {
+        let records = &self.batch.records[self.entry.records[hand as usize].clone()];
+        record::records(records).map(move |record| Found { context: &self.batch.context, hand, record })
+    }
+
+    /// Appends the difference as one JSON object, in which every value is a string or null.
+    pub fn write_json(self, out: &mut String) {
+        out.extend(["{\"kind\":\"", self.kind().name(), "\",\"key\":"]);
+        write_object(self.key_fields(), out);
+        out.push_str(",\"fields\":[");
+        for (at, field) in self.differing().enumerate() {
+            out.extend([if at == 0 { "" } else { "," }, &field.json_name]);
+        }
+        out.push(']');
+        for hand in Hand::BOTH {
+            let prefix = [",\"left", ",\"right"][hand as usize];
+            out.extend([prefix, "\":"]);
+            match self.row(hand) {
+                Some(row) => row.write_json(prefix, ["_file\":", "_line\":"], out),
+                None => out.push_str("null"),
+            }
+            if self.count(hand) > 1 || self.kind() == Kind::Duplicate {
+                out.extend([prefix, "_count\":", itoa::Buffer::new().format(self.count(hand))]);
+            }
+            if self.kind() == Kind::Duplicate {
+                out.extend([prefix, "_rows\":["]);
+                for (at, row) in self.rows(hand).enumerate() {
+                    out.push_str(if at == 0 { "{\"values\":" } else { ",{\"values\":" });
+                    row.write_json(",\"", ["file\":", "line\":"], out);
+                    out.push('}');
+                }
+                out.push(']');
+            }
+        }
+        out.push('}');
+    }
+
+    fn key_fields(self) -> impl Iterator<Item = (&'a Planned, Value<'a>)> {
+        let key =
+            Record::first(&self.batch.records[self.entry.records[0].start..]).map_or(&[][..], |row| row.key);
+        self.batch.context.plan.fields.iter().zip(record::values(key).map(record::Packed::unpack))
+    }
+
+    fn differing(self) -> impl Iterator<Item = &'a Planned> {
+        self.batch.fields[self.entry.fields.clone()].iter().map(|at| &self.batch.context.plan.fields[*at])
+    }
+}
+
+impl fmt::Debug for Difference<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut json = String::new();
+        self.write_json(&mut json);
+        f.write_str(&json)
+    }
+}
+
+/// One side's row in a [`Difference`], after its maps and scales.
+#[derive(Clone, Copy, Debug)]
+pub struct Found<'a> {
+    context: &'a Context,
+    hand: Hand,
+    record: Record<'a>,
+}
+
+impl<'a> Found<'a> {
+    /// The compared fields and their values, without the key.
+    pub fn values(self) -> impl Iterator<Item = (&'a str, Value<'a>)> {
+        self.fields().map(|(field, value)| (field.name.as_str(), value))
+    }
+
+    /// One compared field's value.
+    pub fn get(self, field: &str) -> Option<Value<'a>> {
+        self.values().find(|(name, _)| *name == field).map(|(_, value)| value)
+    }
+
+    /// The file and the line, or the API and the record's number. A table's rows have no place.
+    pub fn place(self) -> Option<(&'a str, u64)> {
+        self.context.places[self.hand as usize].find(self.record.place())
+    }
+
+    fn fields(self) -> impl Iterator<Item = (&'a Planned, Value<'a>)> {
+        let (plan, values) = (&self.context.plan, &self.record.body[self.record.key.len()..]);
+        plan.fields[plan.keys..].iter().zip(record::values(values).map(record::Packed::unpack))
+    }
+
+    fn write_json(self, prefix: &str, [file_label, line_label]: [&str; 2], out: &mut String) {
+        write_object(self.fields(), out);
+        if let Some((file, line)) = self.place() {
+            out.extend([prefix, file_label]);
+            json::write_string(file, out);
+            out.extend([prefix, line_label, itoa::Buffer::new().format(line)]);
+        }
+    }
+}
+
+fn write_object<'a>(members: impl Iterator<Item = (&'a Planned, Value<'a>)>, out: &mut String) {
+    out.push('{');
+    for (at, (field, value)) in members.enumerate() {
+        if at > 0 {
+            out.push(',');
+        }
+        out.push_str(&field.json_name);
+        out.push(':');
+        match value {
+            Value::Null => out.push_str("null"),
+            Value::Text(text) => json::write_string(&text, out),
+            other => {
+                out.push('"');
+                other.write(out);
+                out.push('"');
+            }
+        }
+    }
+    out.push('}');
+}

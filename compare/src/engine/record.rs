@@ -1,0 +1,321 @@
+//! A row as bytes.
+//!
+//! A value is a header, which holds its tag and its length, then its payload. So a run of values has one
+//! reading, and NULL, the empty text and the text "NULL" all differ. A record is two lengths, the key's
+//! values, the other values, and the row's place in its source.
+//!
+//! These bytes never outlive the process that wrote them, so reading them cannot fail.
+
+use jiff::{Timestamp, civil::Date};
+
+use crate::{Decimal, Value};
+
+const NULL: usize = 0;
+const TEXT: usize = 1;
+const NUMBER: usize = 2;
+const WIDE_NUMBER: usize = 3;
+const BIG_NUMBER: usize = 4;
+const BOOLEAN: usize = 5;
+const DATE: usize = 6;
+const INSTANT: usize = 7;
+
+/// The bytes of a moment's seconds, which its nanoseconds follow if it has any.
+const SECONDS: usize = 5;
+
+/// The most bytes that a value needs beside its text, and a record beside its body.
+pub(crate) const OVERHEAD: usize = 24;
+
+/// Writes into bytes that are known to be enough. Unlike a vector's length, its position can stay in a register.
+pub(crate) struct Cursor<'a> {
+    pub bytes: &'a mut [u8],
+    pub at: usize,
+}
+
+impl Cursor<'_> {
+    /// Writes a value that a field's reader gave, if it is not a number too big for [`Decimal::parts`].
+    #[inline(always)]
+    pub(crate) fn value(&mut self, value: &Value<'_>) {
+        match value {
+            Value::Text(text) => self.text(TEXT, text),
+            Value::Number(number) => match number.parts().unwrap_or_default() {
+                (units, places) if units.unsigned_abs() < 1 << 47 => {
+                    let units = units as i64;
+                    let packed = ((units << 1) ^ (units >> 63)).cast_unsigned() << 8 | u64::from(places);
+                    self.short(NUMBER, packed, (packed | 1).ilog2() as usize / 8 + 1);
+                }
+                (units, places) => {
+                    self.length(17 << 3 | WIDE_NUMBER);
+                    self.copy(&[places]);
+                    self.copy(&units.to_le_bytes());
+                }
+            },
+            Value::Boolean(truth) => self.short(BOOLEAN, u64::from(*truth), 1),
+            Value::Date(date) => {
+                let packed =
+                    i32::from(date.year()) << 16 | i32::from(date.month()) << 8 | i32::from(date.day());
+                self.short(DATE, packed.cast_unsigned().into(), 4);
+            }
+            Value::Instant(time) if time.subsec_nanosecond() == 0 => {
+                self.short(INSTANT, time.as_second().cast_unsigned(), SECONDS);
+            }
+            Value::Instant(time) => {
+                self.length((SECONDS + 4) << 3 | INSTANT);
+                self.word(time.as_second().cast_unsigned(), SECONDS);
+                self.copy(&time.subsec_nanosecond().to_le_bytes());
+            }
+            // A reader has put every wall-clock time in a zone.
+            Value::Null | Value::Local(_) => self.short(NULL, 0, 0),
+        }
+    }
+
+    /// Writes a record. `body` is all its values, of which the first `key_length` bytes are the key.
+    #[inline(always)]
+    pub(crate) fn record(&mut self, body: &[u8], key_length: usize, place: u64) {
+        let place_length = ((place | 1).ilog2() as usize / 8 + 1).min(7);
+        self.length(key_length << 3 | place_length);
+        self.length(body.len());
+        self.copy(body);
+        self.word(place, place_length);
+    }
+
+    #[inline(always)]
+    pub(crate) fn copy(&mut self, bytes: &[u8]) {
+        self.bytes[self.at..][..bytes.len()].copy_from_slice(bytes);
+        self.at += bytes.len();
+    }
+
+    #[inline(always)]
+    fn text(&mut self, tag: usize, text: &str) {
+        self.length(text.len() << 3 | tag);
+        self.copy(text.as_bytes());
+    }
+
+    #[inline(always)]
+    fn short(&mut self, tag: usize, payload: u64, length: usize) {
+        self.word(payload << 8 | (length << 3 | tag) as u64, 1 + length);
+    }
+
+    /// Writing all eight bytes and keeping some is quicker than copying a few.
+    #[inline(always)]
+    fn word(&mut self, word: u64, kept: usize) {
+        self.bytes[self.at..][..8].copy_from_slice(&word.to_le_bytes());
+        self.at += kept;
+    }
+
+    #[inline(always)]
+    fn length(&mut self, mut length: usize) {
+        while length >= 0x80 {
+            self.copy(&[length as u8 | 0x80]);
+            length >>= 7;
+        }
+        self.copy(&[length as u8]);
+    }
+}
+
+/// Bytes that grow as they are written.
+#[derive(Clone, Default)]
+pub(crate) struct Buffer {
+    /// All of it is initialised, so that a cursor can write past `length`.
+    bytes: Vec<u8>,
+    length: usize,
+}
+
+impl Buffer {
+    /// Lets `write` add up to `most` bytes.
+    #[inline(always)]
+    pub(crate) fn write<T>(&mut self, most: usize, write: impl FnOnce(&mut Cursor<'_>) -> T) -> T {
+        if self.length + most > self.bytes.len() {
+            self.bytes.resize(self.length + most, 0);
+        }
+        let mut cursor = Cursor { bytes: &mut self.bytes, at: self.length };
+        let result = write(&mut cursor);
+        self.length = cursor.at;
+        result
+    }
+
+    #[inline(always)]
+    pub(crate) fn put(&mut self, value: &Value<'_>) {
+        match value {
+            Value::Number(number) if number.parts().is_none() => {
+                let digits = number.to_string();
+                self.write(digits.len() + OVERHEAD, |cursor| cursor.text(BIG_NUMBER, &digits));
+            }
+            Value::Text(text) => self.write(text.len() + OVERHEAD, |cursor| cursor.text(TEXT, text)),
+            _ => self.write(OVERHEAD, |cursor| cursor.value(value)),
+        }
+    }
+
+    pub(crate) fn put_record(&mut self, body: &[u8], key_length: usize, place: u64) {
+        self.write(body.len() + OVERHEAD, |cursor| cursor.record(body, key_length, place));
+    }
+
+    #[inline(always)]
+    pub(crate) fn clear(&mut self) {
+        self.length = 0;
+    }
+}
+
+impl std::ops::Deref for Buffer {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.length]
+    }
+}
+
+#[inline(always)]
+fn take_length(bytes: &mut &[u8]) -> Option<usize> {
+    let first = *bytes.split_off_first()?;
+    let (mut length, mut shift, mut more) = (usize::from(first & 0x7f), 7, first >= 0x80);
+    while more {
+        let byte = *bytes.split_off_first()?;
+        (length, shift, more) = (length | usize::from(byte & 0x7f) << shift, shift + 7, byte >= 0x80);
+    }
+    Some(length)
+}
+
+#[inline(always)]
+fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
+/// One packed value. Two that are equal as bytes are equal as values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Packed<'a> {
+    tag: usize,
+    payload: &'a [u8],
+}
+
+impl<'a> Packed<'a> {
+    #[inline]
+    pub(crate) fn unpack(self) -> Value<'a> {
+        let number = || little_endian(self.payload);
+        match self.tag {
+            TEXT => str::from_utf8(self.payload).ok().into(),
+            NUMBER | WIDE_NUMBER | BIG_NUMBER => self.number().map_or(Value::Null, Value::Number),
+            BOOLEAN => Value::Boolean(number() == 1),
+            DATE => {
+                let packed = number() as i32;
+                Date::new((packed >> 16) as i16, (packed >> 8) as i8, packed as i8)
+                    .map_or(Value::Null, Value::Date)
+            }
+            INSTANT => {
+                let (seconds, nanoseconds) = self.payload.split_at(SECONDS);
+                let seconds = little_endian(seconds).cast_signed() << 24 >> 24;
+                Timestamp::new(seconds, little_endian(nanoseconds) as i32).map_or(Value::Null, Value::Instant)
+            }
+            _ => Value::Null,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn number(self) -> Option<Decimal> {
+        match self.tag {
+            NUMBER => {
+                let packed = little_endian(self.payload);
+                let units = (packed >> 9).cast_signed() ^ -((packed >> 8).cast_signed() & 1);
+                Some(Decimal::new(units.into(), packed as u8))
+            }
+            WIDE_NUMBER => {
+                Some(Decimal::new(i128::from_le_bytes(*self.payload.last_chunk()?), self.payload[0]))
+            }
+            BIG_NUMBER => str::from_utf8(self.payload).ok().and_then(Decimal::unlimited),
+            _ => None,
+        }
+    }
+
+    /// The bytes of a text, and none for anything else.
+    #[inline(always)]
+    pub(crate) fn text(self) -> Option<&'a [u8]> {
+        (self.tag == TEXT).then_some(self.payload)
+    }
+}
+
+/// The values in a run of them.
+#[inline(always)]
+pub(crate) fn values(mut bytes: &[u8]) -> impl Iterator<Item = Packed<'_>> + Clone {
+    std::iter::from_fn(move || {
+        let header = take_length(&mut bytes)?;
+        Some(Packed { tag: header & 7, payload: bytes.split_off(..header >> 3)? })
+    })
+}
+
+/// One packed row.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Record<'a> {
+    /// All of it, for copying.
+    pub bytes: &'a [u8],
+    /// All its values, the key's first.
+    pub body: &'a [u8],
+    pub key: &'a [u8],
+    place: &'a [u8],
+}
+
+impl<'a> Record<'a> {
+    /// The record at the start of `bytes`, unless they are empty.
+    #[inline(always)]
+    pub(crate) fn first(bytes: &'a [u8]) -> Option<Self> {
+        let mut rest = bytes;
+        let (header, body_length) = (take_length(&mut rest)?, take_length(&mut rest)?);
+        let (body, place) = (rest.split_off(..body_length)?, rest.split_off(..header & 7)?);
+        Some(Self { bytes: &bytes[..bytes.len() - rest.len()], body, key: body.get(..header >> 3)?, place })
+    }
+
+    /// The key of the record at the start of `bytes`.
+    #[inline(always)]
+    pub(crate) fn key_of(mut bytes: &[u8]) -> &[u8] {
+        take_length(&mut bytes).zip(take_length(&mut bytes)).map_or(&[], |(header, _)| &bytes[..header >> 3])
+    }
+
+    #[inline(always)]
+    pub(crate) fn place(&self) -> u64 {
+        little_endian(self.place)
+    }
+}
+
+/// The records in a run of them.
+#[inline(always)]
+pub(crate) fn records(mut bytes: &[u8]) -> impl Iterator<Item = Record<'_>> {
+    std::iter::from_fn(move || {
+        let record = Record::first(bytes)?;
+        bytes = &bytes[record.bytes.len()..];
+        Some(record)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_value_comes_back_as_it_went_in() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..2_000 {
+            let row: Vec<Value> = (0..random.usize(1..8))
+                .map(|_| match random.u8(0..6) {
+                    0 => Value::Null,
+                    1 => (0..random.usize(..300)).map(|_| random.char(..)).collect::<String>().into(),
+                    2 => Value::Number(Decimal::new(random.i128(..) >> random.u32(..128), random.u8(..))),
+                    3 => Value::Boolean(random.bool()),
+                    4 => Value::Date(Date::new(random.i16(-9999..=9999), random.i8(1..=12), 28).unwrap()),
+                    _ => {
+                        let range = Timestamp::MIN.as_nanosecond()..=Timestamp::MAX.as_nanosecond();
+                        Value::Instant(Timestamp::from_nanosecond(random.i128(range)).unwrap())
+                    }
+                })
+                .collect();
+            let (mut body, mut bytes, place) =
+                (Buffer::default(), Buffer::default(), random.u64(..) >> random.u32(8..64));
+            row.iter().for_each(|value| body.put(value));
+            bytes.put_record(&body, 0, place);
+
+            let record = Record::first(&bytes).unwrap();
+            let back: Vec<_> = values(record.body).map(Packed::unpack).collect();
+            assert_eq!(
+                (format!("{back:?}"), record.place(), record.bytes),
+                (format!("{row:?}"), place, &bytes[..])
+            );
+        }
+    }
+}

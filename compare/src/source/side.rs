@@ -1,0 +1,107 @@
+//! A source together with the settings that shape its rows.
+
+use std::{fmt, sync::Arc};
+
+use evenkeel_store::DatabaseUrl;
+
+use super::{Source, file::Files, http::Api};
+use crate::{
+    Settings, Variables,
+    engine::filter::Filter,
+    error::{Result, invalid},
+};
+
+/// One side of a comparison. It holds no connection, and can be compared any number of times.
+#[derive(Clone)]
+pub struct Side {
+    pub(crate) source: Arc<dyn Source>,
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) filter: Option<Arc<Filter>>,
+}
+
+impl Side {
+    /// The side that the settings describe. Nothing is read yet.
+    pub fn new(settings: Settings, variables: &Variables) -> Result<Self> {
+        let settings = Arc::new(settings);
+        let source: Arc<dyn Source> = match (&settings.database, settings.file.is_empty(), &settings.url) {
+            (Some(url), true, None) => database(url, &settings, variables)?,
+            (None, false, None) => Arc::new(Files::new(&settings, variables)?),
+            (None, true, Some(url)) => Arc::new(Api::new(url, &settings, variables)?),
+            _ => return Err(invalid!("a source needs exactly one of `database`, `file` and `url`")),
+        };
+        refuse_stray(&settings)?;
+        Self::assemble(source, settings, variables)
+    }
+
+    /// A whole table.
+    pub fn table(database: DatabaseUrl, table: impl Into<String>) -> Result<Self> {
+        let settings =
+            Settings { database: Some(database), table: Some(table.into()), ..Settings::default() };
+        Self::new(settings, &Variables::default())
+    }
+
+    /// The rows of a query that takes no arguments.
+    pub fn query(database: DatabaseUrl, query: impl Into<String>) -> Result<Self> {
+        let settings =
+            Settings { database: Some(database), query: Some(query.into()), ..Settings::default() };
+        Self::new(settings, &Variables::default())
+    }
+
+    /// A file, or all those that match a glob pattern.
+    pub fn file(path: impl Into<String>) -> Result<Self> {
+        Self::new(Settings { file: vec![path.into()], ..Settings::default() }, &Variables::default())
+    }
+
+    /// Your own source. The settings for notation and for fields apply to it as to any other.
+    pub fn custom(source: impl Source, settings: Settings) -> Result<Self> {
+        Self::assemble(Arc::new(source), Arc::new(settings), &Variables::default())
+    }
+
+    fn assemble(source: Arc<dyn Source>, settings: Arc<Settings>, variables: &Variables) -> Result<Self> {
+        let filter =
+            settings.filter.as_ref().map(|text| Filter::new(text, &settings, variables)).transpose()?;
+        Ok(Self { source, settings, filter: filter.map(Arc::new) })
+    }
+}
+
+#[cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
+fn database(url: &DatabaseUrl, settings: &Settings, variables: &Variables) -> Result<Arc<dyn Source>> {
+    Ok(Arc::new(super::database::Database::new(url, settings, variables)?))
+}
+
+#[cfg(not(any(feature = "postgres", feature = "mysql", feature = "sqlite")))]
+fn database(url: &DatabaseUrl, _: &Settings, _: &Variables) -> Result<Arc<dyn Source>> {
+    Err(invalid!("{url} needs evenkeel-compare's cargo feature for its database"))
+}
+
+/// A setting for another kind of source would do nothing, which its author does not expect.
+fn refuse_stray(settings: &Settings) -> Result<()> {
+    let (database, file, url) =
+        (settings.database.is_some(), !settings.file.is_empty(), settings.url.is_some());
+    let rules = [
+        ("table", settings.table.is_some(), "database", database),
+        ("query", settings.query.is_some(), "database", database),
+        ("args", !settings.args.is_empty(), "query", settings.query.is_some()),
+        ("lookup", settings.lookup.is_some(), "database` or `url", !file),
+        ("preset", settings.preset.is_some(), "file", file),
+        ("format", settings.format.is_some(), "file", file),
+        ("encoding", settings.encoding.is_some(), "file", file),
+        ("delimiter", settings.delimiter.is_some(), "file", file),
+        ("header_line", settings.header_line.is_some(), "file", file),
+        ("footer_rows", settings.footer_rows > 0, "file", file),
+        ("sheet", settings.sheet.is_some(), "file", file),
+        ("entry", settings.entry.is_some(), "file", file),
+        ("headers", !settings.headers.is_empty(), "url", url),
+        ("records", settings.records.is_some(), "url", url),
+    ];
+    match rules.iter().find(|(_, set, _, applies)| *set && !applies) {
+        Some((name, _, needs, _)) => Err(invalid!("`{name}` applies only to a source with `{needs}`")),
+        None => Ok(()),
+    }
+}
+
+impl fmt::Debug for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Side").field("settings", &self.settings).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,170 @@
+//! Totals by currency, and the differences' share in the gap between them.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use crate::{
+    Decimal, Hand, Kind,
+    engine::{plan::Plan, record},
+    error::{Result, invalid},
+    limits,
+};
+
+/// Both sides' amounts in one currency, and why they differ.
+///
+/// The sides are added up as they are read, and the causes as rows are matched. Each cause is its rows on the
+/// left less its rows on the right, so the five add up to [`Total::gap`] exactly.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Total {
+    /// In upper case. It is empty where there is no currency field, or that is NULL.
+    pub currency: String,
+    /// The sum on the left.
+    pub left: Decimal,
+    /// The sum on the right.
+    pub right: Decimal,
+    /// From keys that only the left has.
+    pub only_left: Decimal,
+    /// From keys that only the right has.
+    pub only_right: Decimal,
+    /// From keys whose fields differ.
+    pub mismatch: Decimal,
+    /// From keys that occur more than once.
+    pub duplicate: Decimal,
+    /// From keys that count as equal within a tolerance or a column's precision.
+    pub tolerated: Decimal,
+}
+
+impl Total {
+    /// The left less the right.
+    pub fn gap(&self) -> Decimal {
+        &self.left - &self.right
+    }
+}
+
+/// What became of a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    Equal,
+    Tolerated,
+    Difference(Kind),
+}
+
+/// A currency as it is spelled. One of three letters needs no allocation, and compares in one step.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Currency {
+    None,
+    Code(u32),
+    Other(String),
+}
+
+impl Currency {
+    #[inline(always)]
+    fn of(value: Option<record::Packed<'_>>) -> Self {
+        match value.map(|value| (value, value.text())) {
+            Some((_, Some(&[a, b, c]))) => Self::Code(u32::from_le_bytes([a, b, c, 0])),
+            Some((value, _)) => {
+                value.unpack().into_text().map_or(Self::None, |text| Self::Other(text.into()))
+            }
+            None => Self::None,
+        }
+    }
+
+    fn name(&self) -> String {
+        match self {
+            Self::None => String::new(),
+            Self::Code(code) => String::from_utf8_lossy(&code.to_le_bytes()[..3]).to_uppercase(),
+            Self::Other(name) => name.to_uppercase(),
+        }
+    }
+}
+
+/// Sums by currency.
+#[derive(Debug, Default)]
+pub(crate) struct Ledger(HashMap<Currency, Decimal>);
+
+impl Ledger {
+    /// Adds a packed row's amount.
+    pub(crate) fn count(&mut self, plan: &Plan, body: &[u8]) -> Result<()> {
+        let field = |at: Option<usize>| record::values(body).nth(at?);
+        self.add(field(plan.amount), field(plan.currency))
+    }
+
+    #[inline(always)]
+    pub(crate) fn add(
+        &mut self,
+        amount: Option<record::Packed<'_>>,
+        currency: Option<record::Packed<'_>>,
+    ) -> Result<()> {
+        let Some(amount) = amount.and_then(record::Packed::number) else { return Ok(()) };
+        let currency = Currency::of(currency);
+        match self.0.get_mut(&currency) {
+            Some(sum) => *sum += &amount,
+            None => self.open(currency, amount)?,
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn open(&mut self, currency: Currency, amount: Decimal) -> Result<()> {
+        self.0.insert(currency, amount);
+        if self.0.len() > limits::CURRENCIES {
+            return Err(invalid!(
+                "the currency field has more than {} values; name the field that holds currencies as `currency`",
+                limits::CURRENCIES
+            ));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn merge(&mut self, other: &Self) {
+        for (currency, amount) in &other.0 {
+            *self.0.entry(currency.clone()).or_default() += amount;
+        }
+    }
+}
+
+/// Each side's ledger for each cause.
+#[derive(Debug, Default)]
+pub(crate) struct Explained([[Ledger; 2]; 5]);
+
+impl Explained {
+    pub(crate) fn of(&mut self, cause: Cause, hand: Hand) -> &mut Ledger {
+        let at = if let Cause::Difference(kind) = cause { kind as usize } else { Kind::ALL.len() };
+        &mut self.0[at][hand as usize]
+    }
+
+    pub(crate) fn merge(&mut self, other: &Self) {
+        self.0
+            .iter_mut()
+            .flatten()
+            .zip(other.0.iter().flatten())
+            .for_each(|(ours, theirs)| ours.merge(theirs));
+    }
+
+    pub(crate) fn totals(&self, sides: &[Ledger; 2]) -> Vec<Total> {
+        type Column = fn(&mut Total) -> &mut Decimal;
+        let mut totals = BTreeMap::<String, Total>::new();
+        let mut post = |ledger: &Ledger, column: Column, sign: i64| {
+            for (currency, amount) in &ledger.0 {
+                let total = totals.entry(currency.name()).or_default();
+                *column(total) += &amount.times(&sign.into());
+            }
+        };
+        post(&sides[0], |total| &mut total.left, 1);
+        post(&sides[1], |total| &mut total.right, 1);
+        let causes: [Column; 5] = [
+            |total| &mut total.only_left,
+            |total| &mut total.only_right,
+            |total| &mut total.mismatch,
+            |total| &mut total.duplicate,
+            |total| &mut total.tolerated,
+        ];
+        for ([left, right], column) in self.0.iter().zip(causes) {
+            post(left, column, 1);
+            post(right, column, -1);
+        }
+        totals.into_iter().map(|(currency, total)| Total { currency, ..total }).collect()
+    }
+}
