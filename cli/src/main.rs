@@ -1,3 +1,128 @@
-//! The `evenkeel` command.
+//! The `evenkeel` command: configuration and wiring.
 
-fn main() {}
+mod compare;
+mod config;
+mod dead_letters;
+mod demo;
+mod messages;
+mod migrate;
+mod monitoring;
+mod output;
+mod selection;
+mod services;
+mod settings;
+mod status;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use output::Format;
+use services::Parts;
+use settings::Settings;
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+/// Keeps services and their databases eventually consistent
+#[derive(Parser)]
+#[command(name = "evenkeel", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Options of every command")]
+struct Global {
+    /// The configuration [default: evenkeel.toml, if it exists]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The database [default: sqlite:evenkeel.db]
+    // Text, since clap would repeat a value that it cannot parse, password and all.
+    #[arg(long, global = true, value_name = "URL", env = "EVENKEEL_DATABASE_URL", hide_env_values = true)]
+    database_url: Option<String>,
+    /// The schema that has evenkeel's tables [default: the connection's]
+    #[arg(long, global = true, value_name = "NAME", env = "EVENKEEL_SCHEMA")]
+    schema: Option<String>,
+    /// Kafka's brokers [default: none, and delivery is local]
+    #[arg(long, global = true, value_name = "HOST:PORT", env = "EVENKEEL_BROKERS")]
+    brokers: Option<String>,
+    /// How results are printed
+    #[arg(long, global = true, value_enum, default_value_t = Format::Text)]
+    format: Format,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Runs a small shop end to end, with faults, and shows that its books agree
+    Demo(demo::Args),
+    /// Creates or upgrades evenkeel's tables
+    Migrate(migrate::Args),
+    /// Publishes the outbox
+    Relay(services::Args),
+    /// Runs the configured SQL consumers
+    Consume {
+        /// Only this consumer
+        name: Option<String>,
+        #[command(flatten)]
+        args: services::Args,
+    },
+    /// Runs the relay and the consumers, and answers health checks
+    Serve(services::Args),
+    /// Shows backlogs, failures and leaders
+    Status,
+    /// Looks into the outbox, and retries, discards or replays its messages
+    #[command(subcommand)]
+    Messages(messages::Command),
+    /// Looks into what consumers gave up on, and retries or discards it
+    #[command(subcommand)]
+    DeadLetters(dead_letters::Command),
+    /// Compares two sources once, storing nothing
+    Diff(Box<compare::DiffArgs>),
+    /// Prints every row of a source as it is read
+    Preview(Box<compare::PreviewArgs>),
+}
+
+async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
+    let settings = || Settings::load(&global);
+    match command {
+        Command::Diff(args) => return compare::diff(*args, &global).await,
+        Command::Preview(args) => return compare::preview(*args, &global).await,
+        Command::Demo(args) => return demo::run(args, settings()?).await,
+        Command::Migrate(args) => migrate::run(args, settings()?).await?,
+        Command::Relay(args) => services::run(Parts::Relay, args, settings()?).await?,
+        Command::Consume { name, args } => services::run(Parts::Consumers(name), args, settings()?).await?,
+        Command::Serve(args) => services::run(Parts::All, args, settings()?).await?,
+        Command::Status => status::run(settings()?).await?,
+        Command::Messages(command) => messages::run(command, settings()?).await?,
+        Command::DeadLetters(command) => dead_letters::run(command, settings()?).await?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn start_logging(command: &Command) {
+    let default = if matches!(command, Command::Demo(_)) { "warn,sqlx=error" } else { "info,sqlx=error" };
+    let levels = std::env::var("RUST_LOG").ok().and_then(|levels| levels.parse::<Targets>().ok());
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+    tracing_subscriber::registry().with(lines).with(levels.or_else(|| default.parse().ok())).init();
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    start_logging(&cli.command);
+    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(run(cli));
+        // A call to a broker that is away would keep the process for its whole timeout.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        // The reader has seen enough, as with `| head`.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        eprintln!("error: {error:#}");
+        ExitCode::from(2)
+    })
+}

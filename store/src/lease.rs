@@ -73,6 +73,13 @@ impl Lease {
         Ok((won == 1).then(|| Self { database: database.clone(), name: name.into(), epoch, term, renewed }))
     }
 
+    /// The leases that are held now, each with its holder.
+    pub async fn holders(database: &Database) -> Result<Vec<(String, String)>> {
+        let held = sql("SELECT name, holder FROM evenkeel_leases WHERE expires_at > {now} ORDER BY name");
+        let rows = held.rows(&mut database.session().await?).await?;
+        rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
+    }
+
     /// Keeps renewing the lease. It ends only when the lease can no longer be trusted, with the reason.
     pub async fn keep(&self) -> Error {
         loop {

@@ -1,0 +1,77 @@
+//! Reading a TOML file of settings.
+
+use std::{env, fs, path::Path, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use jiff::{Span, SpanRelativeTo};
+use serde::{Deserialize, de::DeserializeOwned};
+use toml::{Table, Value};
+
+/// Reads a file, with each `${NAME}` in a value taken from the environment.
+pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let parse = || {
+        let text = fs::read_to_string(path)?;
+        // The parser's own report quotes the line, which may hold a password.
+        let table = text.parse::<Table>().map_err(|error| {
+            let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|byte| *byte == b'\n');
+            anyhow!("line {}: {}", line.count() + 1, error.message())
+        })?;
+        let mut settings = Value::Table(table);
+        substitute(&mut settings)?;
+        settings.try_into().map_err(|error| anyhow!(explain(&error)))
+    };
+    parse().with_context(|| format!("cannot use {}", path.display()))
+}
+
+fn substitute(value: &mut Value) -> Result<()> {
+    match value {
+        Value::String(text) => *text = expand(text)?,
+        Value::Array(values) => values.iter_mut().try_for_each(substitute)?,
+        Value::Table(table) => table.iter_mut().try_for_each(|(_, value)| substitute(value))?,
+        _ => {}
+    }
+    Ok(())
+}
+
+fn expand(mut rest: &str) -> Result<String> {
+    let mut text = String::new();
+    while let Some((before, after)) = rest.split_once("${") {
+        text += before;
+        if before.ends_with('$') {
+            text.push('{');
+            rest = after;
+            continue;
+        }
+        let (name, after) = after.split_once('}').context("a `${` is not closed; write `$${` for those characters")?;
+        text += &env::var(name).map_err(|_| anyhow!("the environment variable {name} is not set"))?;
+        rest = after;
+    }
+    Ok(text + rest)
+}
+
+/// A deserialiser's error on one line, with the nearest name in place of one that is unknown.
+pub(crate) fn explain(error: &toml::de::Error) -> String {
+    let text = error.to_string().trim().replace('\n', " ");
+    let mut names = error.message().split('`').skip(1).step_by(2);
+    let nearest = names.next().filter(|_| text.starts_with("unknown ")).and_then(|unknown| {
+        let likeness = |name: &&str| (strsim::jaro_winkler(&unknown.to_lowercase(), name) * 1000.0) as u32;
+        names.max_by_key(likeness)
+    });
+    nearest.map_or_else(|| text.clone(), |nearest| format!("{text}; did you mean `{nearest}`?"))
+}
+
+/// A length of time, such as `500ms`, `10m` or `7d`.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Length(pub(crate) Duration);
+
+impl TryFrom<String> for Length {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let length = text.parse().and_then(|span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+        let length = length.map_err(|_| anyhow!("{text:?} is not a length of time such as 500ms, 10s, 5m, 2h or 7d"))?;
+        ensure!(length.is_positive(), "{text:?} must be longer than zero");
+        Ok(Self(length.unsigned_abs()))
+    }
+}

@@ -1,0 +1,110 @@
+//! `evenkeel dead-letters`.
+
+use anyhow::{Result, bail, ensure};
+use evenkeel_consumer::{DeadLetter, DeadLetterFilter, DeadLetters, State};
+use serde_json::json;
+
+use crate::{
+    output::count,
+    selection::{Matching, Paging, Target},
+    settings::Settings,
+};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Lists what consumers gave up on, newest first
+    List {
+        /// Also those that are still being retried, and those that wait behind them
+        #[arg(long, conflicts_with = "status")]
+        all: bool,
+        #[command(flatten)]
+        owner: Owner,
+        #[command(flatten)]
+        matching: Matching,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Shows one, with its payload and its failures
+    Show {
+        /// The message's id
+        id: String,
+        #[command(flatten)]
+        owner: Owner,
+    },
+    /// Has them handled now, with all their attempts again
+    Retry(Change),
+    /// Gives them up, so that the messages behind them go on
+    Discard(Change),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Owner {
+    /// Only this consumer's
+    #[arg(long, value_name = "NAME")]
+    consumer: Option<String>,
+    /// One of parked, retrying, held and discarded [default: parked]
+    #[arg(long, value_parser = state)]
+    status: Option<State>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Change {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    owner: Owner,
+}
+
+fn state(name: &str) -> Result<State, &'static str> {
+    let known = State::ALL.into_iter().find(|state| *state != State::Scheduled && state.name() == name);
+    known.ok_or("a status is one of parked, retrying, held and discarded")
+}
+
+/// Without `--status`, it has the `default` states.
+fn filter(owner: Owner, id: Option<String>, matching: Matching, default: &[State]) -> DeadLetterFilter {
+    let Matching { topic, key, since, until } = matching;
+    let states = owner.status.map_or_else(|| default.to_vec(), |state| vec![state]);
+    DeadLetterFilter { states, consumer: owner.consumer, id, topic, key, since, until }
+}
+
+pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
+    let (letters, format) = (DeadLetters::new(settings.checked_database().await?), settings.format);
+    let (done, change) = match command {
+        Command::List { all, owner, matching, paging } => {
+            let filter = filter(owner, None, matching, if all { &DeadLetterFilter::WAITING } else { &[] });
+            let list = async |before, size| letters.list(&filter, before, size).await;
+            let columns = ["id", "consumer", "topic", "key", "status", "attempts", "error"];
+            return paging.print(format, &columns, |letter: &DeadLetter| letter.place, list).await;
+        }
+        Command::Show { id, owner } => {
+            for letter in find(&letters, &filter(owner, Some(id), Matching::default(), &State::ALL)).await? {
+                let message = letters.message(&letter).await?;
+                let headers = message.headers().map(|(name, value)| (name.into(), json!(value.map(String::from_utf8_lossy))));
+                format.print_message(&letter, serde_json::Value::Object(headers.collect()), message.payload())?;
+            }
+            return Ok(());
+        }
+        Command::Retry(change) => ("retried", change),
+        Command::Discard(change) => ("discarded", change),
+    };
+    let Change { target, owner } = change;
+    target.ensure_chosen(owner.consumer.is_some() || owner.status.is_some())?;
+    let default: &[State] = if target.id.is_some() { &DeadLetterFilter::WAITING } else { &[] };
+    let filter = filter(owner, target.id, target.matching, default);
+    if let Some(id) = &filter.id {
+        let found = find(&letters, &filter).await?;
+        let others = found.iter().any(|letter| letter.consumer != found[0].consumer);
+        ensure!(done == "retried" || !others, "several consumers hold {id}: name one with --consumer");
+    }
+    let changed = if done == "retried" { letters.retry(&filter).await? } else { letters.discard(&filter).await? };
+    if let (0, Some(id)) = (changed, &filter.id) {
+        bail!("{id} was not {done}: it has not failed itself, or has just been settled");
+    }
+    format.print(&json!({ done: changed }), format!("{} {done}", count(changed, "message")))
+}
+
+async fn find(letters: &DeadLetters, filter: &DeadLetterFilter) -> Result<Vec<DeadLetter>> {
+    let found = letters.list(filter, None, 100).await?;
+    ensure!(!found.is_empty(), "no dead letter has the id {:?}", filter.id.as_deref().unwrap_or_default());
+    Ok(found)
+}

@@ -1,0 +1,101 @@
+//! `evenkeel messages`.
+
+use anyhow::{Context, Result, bail};
+use evenkeel_outbox::{Filter, MessageStatus, Messages, Status};
+use serde_json::{Value, json};
+
+use crate::{
+    output::{Format, count},
+    selection::{Matching, Paging, Target},
+    settings::Settings,
+};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Lists messages, newest first
+    List {
+        /// One of scheduled, pending, published, held, failed and discarded
+        #[arg(long)]
+        status: Option<Status>,
+        #[command(flatten)]
+        matching: Matching,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Shows one message, with its payload and its failures
+    Show {
+        /// The message's id
+        id: String,
+    },
+    /// Has the relay try failed messages now
+    Retry(Change),
+    /// Gives up failed or held messages, or cancels scheduled ones. By filter, only failed ones unless --status is given
+    Discard(Change),
+    /// Publishes messages again, with their ids, so that consumers that have them skip them
+    Replay(Change),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Change {
+    #[command(flatten)]
+    target: Target,
+    /// Only those with this status
+    #[arg(long)]
+    status: Option<Status>,
+}
+
+impl Change {
+    fn filter(self) -> Result<Filter> {
+        self.target.ensure_chosen(self.status.is_some())?;
+        Ok(filter(self.status, self.target.id, self.target.matching))
+    }
+}
+
+fn filter(status: Option<Status>, id: Option<String>, matching: Matching) -> Filter {
+    let Matching { topic, key, since, until } = matching;
+    Filter { status, id, topic, key, since, until }
+}
+
+pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
+    let (messages, format) = (Messages::new(settings.checked_database().await?), settings.format);
+    let (done, applies_to, changed, filter) = match command {
+        Command::List { status, matching, paging } => {
+            let filter = filter(status, None, matching);
+            let list = async |before, size| messages.list(&filter, before, size).await;
+            let columns = ["id", "topic", "key", "status", "created_at", "error"];
+            return paging.print(format, &columns, |message: &MessageStatus| message.seq, list).await;
+        }
+        Command::Show { id } => return show(&messages, &id, format).await,
+        Command::Retry(change) => {
+            let filter = change.filter()?;
+            ("retried", "failed", messages.retry(&filter).await?, filter)
+        }
+        Command::Discard(change) => {
+            let mut filter = change.filter()?;
+            // The messages that wait behind a failure are sound, and nobody means to lose them unless they say so.
+            filter.status = filter.status.or(filter.id.is_none().then_some(Status::Failed));
+            ("discarded", "failed, held or scheduled", messages.discard(&filter).await?, filter)
+        }
+        Command::Replay(change) => {
+            let filter = change.filter()?;
+            ("replayed", "published", messages.replay(&filter).await?, filter)
+        }
+    };
+    if let (0, Some(id)) = (changed, &filter.id) {
+        bail!("{id} is {}, and only a {applies_to} message can be {done}", find(&messages, id).await?.status);
+    }
+    format.print(&json!({ done: changed }), format!("{} {done}", count(changed, "message")))
+}
+
+async fn find(messages: &Messages, id: &str) -> Result<MessageStatus> {
+    let found = messages.get(id).await?;
+    found.with_context(|| format!("no message has the id {id:?}: it was never committed, or retention has removed it"))
+}
+
+async fn show(messages: &Messages, id: &str, format: Format) -> Result<()> {
+    let message = find(messages, id).await?;
+    let contents = messages.contents(&message).await?;
+    let record = contents.iter().next().context("retention has just removed the message")?;
+    let headers = record.headers.map(|text| serde_json::from_str(text).unwrap_or_else(|_| Value::from(text)));
+    format.print_message(&message, json!(headers), record.payload)
+}

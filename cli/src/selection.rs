@@ -1,0 +1,95 @@
+//! The flags that choose messages and page through them, for the outbox and for dead letters alike.
+
+use anyhow::{Result, anyhow, ensure};
+use jiff::{Timestamp, civil::Date, tz::TimeZone};
+use serde::Serialize;
+
+use crate::{config::Length, output::Format};
+
+const PAGE: usize = 2000;
+const TEXT_LIMIT: usize = 50;
+
+#[derive(Default, PartialEq, clap::Args)]
+pub(crate) struct Matching {
+    /// Only those of this topic
+    #[arg(long)]
+    pub(crate) topic: Option<String>,
+    /// Only those with this key
+    #[arg(long, allow_hyphen_values = true)]
+    pub(crate) key: Option<String>,
+    /// Only those enqueued from then on: 2027-01-31T09:00Z, a date in UTC, or an age such as 2h
+    #[arg(long, value_name = "TIME", value_parser = instant)]
+    pub(crate) since: Option<Timestamp>,
+    /// Only those enqueued before then
+    #[arg(long, value_name = "TIME", value_parser = instant)]
+    pub(crate) until: Option<Timestamp>,
+}
+
+fn instant(text: &str) -> Result<Timestamp> {
+    let midnight = || Some(text.parse::<Date>().ok().filter(|_| text.len() == 10)?.to_datetime(Default::default()));
+    let day = || TimeZone::UTC.to_timestamp(midnight()?).ok();
+    let ago = || Timestamp::now().checked_sub(Length::try_from(text.to_owned()).ok().filter(|_| !text.contains(':'))?.0).ok();
+    let time = text.parse().ok().or_else(day).or_else(ago);
+    time.ok_or_else(|| anyhow!("give a time with its offset (2027-01-31T09:00Z), a date, or an age such as 2h"))
+}
+
+/// What a change applies to.
+#[derive(clap::Args)]
+pub(crate) struct Target {
+    /// The message's id
+    pub(crate) id: Option<String>,
+    #[command(flatten)]
+    pub(crate) matching: Matching,
+    /// Every one that it can apply to
+    #[arg(long, conflicts_with = "id")]
+    all: bool,
+}
+
+impl Target {
+    /// A forgotten argument must not mean everything.
+    pub(crate) fn ensure_chosen(&self, other_filter: bool) -> Result<()> {
+        let chosen = self.all || other_filter || self.id.is_some() || self.matching != Matching::default();
+        ensure!(chosen, "say which messages: give an id, a filter such as --topic, or --all");
+        Ok(())
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Paging {
+    /// The most to print [default: 50 as text, all as JSON]
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+    /// Continues a list, from the cursor that it ended with
+    #[arg(long, value_name = "CURSOR")]
+    before: Option<i64>,
+}
+
+impl Paging {
+    /// Prints page after page. `list` takes a cursor and a size.
+    pub(crate) async fn print<T: Serialize>(
+        &self,
+        format: Format,
+        columns: &[&str],
+        cursor: fn(&T) -> i64,
+        list: impl AsyncFn(Option<i64>, usize) -> evenkeel_store::Result<Vec<T>>,
+    ) -> Result<()> {
+        let mut left = self.limit.unwrap_or(if format == Format::Text { TEXT_LIMIT } else { usize::MAX });
+        let mut before = self.before;
+        while left > 0 {
+            let size = left.min(PAGE);
+            let page = list(before, size).await?;
+            format.print_list(&page, columns)?;
+            if page.len() < size {
+                if page.is_empty() && before == self.before && format == Format::Text {
+                    eprintln!("Nothing matches.");
+                }
+                return Ok(());
+            }
+            (before, left) = (page.last().map(cursor), left - size);
+        }
+        if let Some(before) = before {
+            eprintln!("For older ones, add --before {before}");
+        }
+        Ok(())
+    }
+}

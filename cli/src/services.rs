@@ -1,0 +1,110 @@
+//! The commands that keep running: `relay`, `consume` and `serve`.
+
+use anyhow::{Result, bail, ensure};
+use evenkeel_consumer::{Consumer, Local};
+use evenkeel_store::{Health, Supervisor};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, select},
+    stream::FuturesUnordered,
+};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::{monitoring::Monitoring, settings::Settings};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Answers /healthz, /readyz and /metrics here [default for serve: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// Lets the relay change between Kafka and local delivery; what is pending goes to the new one
+    #[arg(long)]
+    switch_publisher: bool,
+}
+
+#[derive(PartialEq, Eq)]
+pub(crate) enum Parts {
+    Relay,
+    /// All, or the one of this name.
+    Consumers(Option<String>),
+    All,
+}
+
+pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<()> {
+    let stop = stop_on_signal()?;
+    let (database, kafka) = (settings.database()?, settings.kafka()?);
+    let relay = settings.relay(&database).switch_publisher(args.switch_publisher);
+    let mut consumers = settings.consumers(&database)?;
+    if let Parts::Consumers(name) = &parts {
+        choose(&mut consumers, name.as_deref(), kafka.is_some())?;
+    }
+    // Installed before the services start, since they look up their counters once.
+    let listen = args.listen.or_else(|| (parts == Parts::All).then(|| "127.0.0.1:8080".into()));
+    let monitoring = match listen {
+        Some(address) => Some(Monitoring::bind(&address).await?),
+        None => None,
+    };
+
+    let shutdown = || stop.clone().cancelled_owned();
+    let mut services: Vec<(String, Health, BoxFuture<'_, evenkeel_store::Result<()>>)> = Vec::new();
+    if let Some(kafka) = kafka {
+        if matches!(parts, Parts::Relay | Parts::All) {
+            services.push(("relay".into(), relay.health(), relay.run(kafka.publisher(), shutdown()).boxed()));
+        }
+        for consumer in consumers.into_iter().filter(|_| parts != Parts::Relay) {
+            let name = format!("consumer {}", consumer.name());
+            services.push((name, consumer.health(), consumer.run(kafka.clone(), shutdown()).boxed()));
+        }
+    } else if consumers.is_empty() {
+        let mut supervisor = Supervisor::new("the relay".into(), &database, &relay.health());
+        let Some(()) = stop.run_until_cancelled(supervisor.start()).await.transpose()? else { return Ok(()) };
+        bail!(
+            "there is nowhere to publish to: name Kafka's brokers (--brokers, EVENKEEL_BROKERS or [kafka]), \
+             or configure [consumers.NAME] for local delivery"
+        );
+    } else {
+        // With no broker in between, the relay and the consumers are one.
+        let local = consumers.into_iter().try_fold(Local::new(), Local::consumer)?;
+        services.push(("relay".into(), relay.health(), relay.run(local, shutdown()).boxed()));
+    }
+
+    let healths = services.iter().map(|(name, health, _)| (name.clone(), health.clone())).collect();
+    if let Some(monitoring) = monitoring {
+        tokio::spawn(monitoring.serve(database, healths));
+    }
+    let mut running: FuturesUnordered<_> = services.into_iter().map(|(_, _, service)| tokio::spawn(service)).collect();
+    let mut outcome = Ok(());
+    while let Some(ended) = running.next().await {
+        // One that is set up wrongly ends them all, each in good order.
+        stop.cancel();
+        outcome = outcome.and(ended?);
+    }
+    Ok(outcome?)
+}
+
+fn choose(consumers: &mut Vec<Consumer>, name: Option<&str>, has_broker: bool) -> Result<()> {
+    ensure!(!consumers.is_empty(), "no consumer is configured: add [consumers.NAME] to evenkeel.toml, or pass --config");
+    let Some(name) = name else { return Ok(()) };
+    let names: Vec<_> = consumers.iter().map(Consumer::name).collect();
+    ensure!(names.contains(&name), "no consumer is named {name:?}; there are {}", names.join(", "));
+    ensure!(
+        has_broker || names.len() == 1,
+        "with local delivery all consumers run together, or the others would miss messages: leave out the name, \
+         or pass --brokers"
+    );
+    consumers.retain(|consumer| consumer.name() == name);
+    Ok(())
+}
+
+fn stop_on_signal() -> Result<CancellationToken> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = CancellationToken::new();
+    let stopper = stop.clone();
+    tokio::spawn(async move {
+        select(terminate.recv().boxed(), interrupt.recv().boxed()).await;
+        tracing::info!("stopping");
+        stopper.cancel();
+    });
+    Ok(stop)
+}

@@ -1,0 +1,186 @@
+//! What `evenkeel.toml` holds, overridden by the environment and by flags, and the parts that it describes.
+
+use std::{
+    collections::BTreeMap,
+    num::{NonZeroU32, NonZeroUsize},
+    path::Path,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use evenkeel_consumer::{Consumer, Isolation};
+use evenkeel_outbox::{Kafka, Relay, kafka::Token};
+use evenkeel_store::{Database, DatabaseUrl, RetryPolicy, Schema};
+use serde::Deserialize;
+use toml::{Table, Value};
+
+use crate::{
+    Global,
+    config::{self, Length},
+    output::Format,
+};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    database: DatabaseSection,
+    kafka: KafkaSection,
+    relay: RelaySection,
+    consumers: BTreeMap<String, ConsumerSection>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct DatabaseSection {
+    url: Option<DatabaseUrl>,
+    schema: Option<Schema>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct KafkaSection {
+    brokers: Option<String>,
+    properties: Table,
+    token_command: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RelaySection {
+    lease: Option<Length>,
+    retention: Option<Length>,
+    max_attempts: Option<NonZeroU32>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ConsumerSection {
+    topics: Vec<String>,
+    sql: String,
+    #[serde(default)]
+    args: Vec<String>,
+    dedup_by: Option<Vec<String>>,
+    max_attempts: Option<NonZeroU32>,
+    timeout: Option<Length>,
+    lanes: Option<NonZeroUsize>,
+    batch_size: Option<NonZeroUsize>,
+    isolation: Option<Isolation>,
+    retention: Option<Length>,
+}
+
+pub(crate) struct Settings {
+    pub(crate) url: DatabaseUrl,
+    pub(crate) schema: Option<Schema>,
+    pub(crate) format: Format,
+    file: File,
+}
+
+/// Applies a setting if it was given.
+fn with<B, T>(builder: B, setting: Option<T>, apply: impl FnOnce(B, T) -> B) -> B {
+    match setting {
+        Some(value) => apply(builder, value),
+        None => builder,
+    }
+}
+
+impl Settings {
+    pub(crate) fn load(global: &Global) -> Result<Self> {
+        ensure!(global.format != Format::Csv, "only `diff` and `preview` print CSV: use `--format json`");
+        let path = global.config.as_deref().or(Some(Path::new("evenkeel.toml")).filter(|path| path.exists()));
+        let mut file: File = path.map(config::read).transpose()?.unwrap_or_default();
+        let given = |flag: &Option<String>| flag.clone().filter(|value| !value.is_empty());
+        let url = match (given(&global.database_url), file.database.url.take()) {
+            (Some(url), _) => url.parse()?,
+            (None, Some(url)) => url,
+            (None, None) => "sqlite:evenkeel.db".parse()?,
+        };
+        let schema = given(&global.schema).map(|name| name.parse()).transpose()?.or(file.database.schema.take());
+        file.kafka.brokers = given(&global.brokers).or(file.kafka.brokers);
+        Ok(Self { url, schema, format: global.format, file })
+    }
+
+    pub(crate) fn database(&self) -> Result<Database> {
+        self.with_schema(Database::open(&self.url)?)
+    }
+
+    /// The database, once it is known to be reachable and to have usable tables.
+    pub(crate) async fn checked_database(&self) -> Result<Database> {
+        let database = self.database()?;
+        database.check().await?;
+        Ok(database)
+    }
+
+    pub(crate) fn with_schema(&self, database: Database) -> Result<Database> {
+        Ok(self.schema.iter().try_fold(database, |database, schema| database.in_schema(schema.name()))?)
+    }
+
+    /// `None` means local delivery.
+    pub(crate) fn kafka(&self) -> Result<Option<Kafka>> {
+        let KafkaSection { brokers, properties, token_command } = &self.file.kafka;
+        let Some(brokers) = brokers else { return Ok(None) };
+        ensure!(!brokers.trim().is_empty(), "`brokers` under [kafka] is empty: give HOST:PORT, or remove it");
+        ensure!(!brokers.contains('@'), "brokers are given as HOST:PORT; a login goes in `properties` under [kafka]");
+        let mut kafka = set_properties(Kafka::new(brokers), "", properties)?;
+        if !token_command.is_empty() {
+            let command = token_command.clone();
+            kafka = kafka.oauth(move || Ok(fetch_token(&command)?));
+        }
+        Ok(Some(kafka))
+    }
+
+    pub(crate) fn relay(&self, database: &Database) -> Relay {
+        let RelaySection { lease, retention, max_attempts } = self.file.relay;
+        let relay = with(Relay::new(database), lease, |relay, term| relay.lease(term.0));
+        let relay = with(relay, retention, |relay, retention| relay.retention(retention.0));
+        with(relay, max_attempts, |relay, attempts| relay.retry(policy(attempts)))
+    }
+
+    pub(crate) fn consumers(&self, database: &Database) -> Result<Vec<Consumer>> {
+        let consumer = |(name, section): (&String, &ConsumerSection)| {
+            let mut consumer = Consumer::sql(database.clone(), name, &section.topics, &section.sql, &section.args)?;
+            consumer = with(consumer, section.max_attempts, |consumer, attempts| consumer.retry(policy(attempts)));
+            consumer = with(consumer, section.timeout.map(|timeout| timeout.0), Consumer::timeout);
+            consumer = with(consumer, section.lanes.map(NonZeroUsize::get), Consumer::lanes);
+            consumer = with(consumer, section.batch_size.map(NonZeroUsize::get), Consumer::batch_size);
+            consumer = with(consumer, section.isolation, Consumer::isolation);
+            consumer = with(consumer, section.retention.map(|retention| retention.0), Consumer::retention);
+            Ok(section.dedup_by.iter().try_fold(consumer, |consumer, key| consumer.dedup_by_args(key))?)
+        };
+        self.file.consumers.iter().map(consumer).collect()
+    }
+}
+
+fn policy(max_attempts: NonZeroU32) -> RetryPolicy {
+    RetryPolicy { max_attempts: max_attempts.get(), ..RetryPolicy::default() }
+}
+
+/// TOML reads a dotted name without quotes as nested tables.
+fn set_properties(kafka: Kafka, prefix: &str, properties: &Table) -> Result<Kafka> {
+    properties.iter().try_fold(kafka, |kafka, (name, value)| {
+        let name = format!("{prefix}{name}");
+        Ok(match value {
+            Value::Table(nested) => set_properties(kafka, &format!("{name}."), nested)?,
+            Value::String(text) => kafka.property(&name, text)?,
+            other => kafka.property(&name, &other.to_string())?,
+        })
+    })
+}
+
+/// Runs a command that prints an OAuth token response.
+fn fetch_token(command: &[String]) -> Result<Token> {
+    #[derive(Deserialize)]
+    struct Response {
+        access_token: String,
+        expires_in: u64,
+    }
+    let [program, arguments @ ..] = command else { bail!("`token_command` is empty") };
+    let output = Command::new(program).args(arguments).stdin(Stdio::null()).stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot run the token command {program}"))?;
+    ensure!(output.status.success(), "the token command {program} failed: {}", output.status);
+    // The parser's error could quote the token.
+    let response: Response = serde_json::from_slice(&output.stdout)
+        .map_err(|_| anyhow!("the token command {program} must print JSON with `access_token` and `expires_in`"))?;
+    let expires_in = Duration::from_secs(response.expires_in);
+    Ok(Token { value: response.access_token, principal: "evenkeel".into(), expires_in })
+}
