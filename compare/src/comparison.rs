@@ -17,7 +17,8 @@ use crate::{
         Context,
         join::Join,
         partition::Space,
-        scan::{self, Scan, Scanned},
+        plan,
+        scan::{Scan, Scanned},
     },
     error::{Error, ErrorKind, Result, invalid, listed},
     source::folded,
@@ -177,14 +178,14 @@ impl Comparison {
     fn request(&self, hand: Hand, stop: &StopOnDrop) -> Request {
         let (matching, side) = (&*self.matching, &self.sides[hand as usize]);
         let fields = matching.key.iter().chain(matching.fields.keys()).chain(side.settings.columns.keys());
-        let mut columns = scan::columns_of(
+        let mut columns = plan::columns_of(
             fields.chain(&matching.amount).chain(&matching.currency),
-            matching,
+            &matching.key,
             &side.settings,
         );
         columns.extend(side.filter.iter().flat_map(|filter| filter.columns()));
         Request {
-            key_columns: scan::columns_of(&matching.key, matching, &side.settings),
+            key_columns: plan::columns_of(&matching.key, &matching.key, &side.settings),
             columns,
             key: self.only.clone().map(|values| matching.key.iter().cloned().zip(values).collect()),
             gauge: self.progress.gauge(hand),

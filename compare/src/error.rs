@@ -82,9 +82,10 @@ impl Error {
         self
     }
 
+    /// A table's rows have the line 0, which is not shown.
     #[cold]
     pub(crate) fn on_line(self, file: &str, line: u64) -> Self {
-        self.at(format_args!("{file}, line {line}"))
+        if line == 0 { self.at(file) } else { self.at(format_args!("{file}, line {line}")) }
     }
 
     #[cold]

@@ -62,8 +62,7 @@ impl Sink for Preview<'_> {
 
     fn row(&mut self, line: u64, row: &dyn Row) -> Result<()> {
         let Some((part, sieve)) = &mut self.part else { return Ok(()) };
-        let locate =
-            |error: Error| if line == 0 { error.at(&part.name) } else { error.on_line(&part.name, line) };
+        let locate = |error: Error| error.on_line(&part.name, line);
         if !sieve.as_mut().map_or(Ok(true), |sieve| sieve.keeps(row, line)).map_err(locate)? {
             return Ok(());
         }

@@ -51,38 +51,13 @@ pub(crate) enum Cause {
     Difference(Kind),
 }
 
-/// A currency as it is spelled. One of three letters needs no allocation, and compares in one step.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Currency {
-    None,
-    Code(u32),
-    Other(String),
-}
-
-impl Currency {
-    #[inline(always)]
-    fn of(value: Option<record::Packed<'_>>) -> Self {
-        match value.map(|value| (value, value.text())) {
-            Some((_, Some(&[a, b, c]))) => Self::Code(u32::from_le_bytes([a, b, c, 0])),
-            Some((value, _)) => {
-                value.unpack().into_text().map_or(Self::None, |text| Self::Other(text.into()))
-            }
-            None => Self::None,
-        }
-    }
-
-    fn name(&self) -> String {
-        match self {
-            Self::None => String::new(),
-            Self::Code(code) => String::from_utf8_lossy(&code.to_le_bytes()[..3]).to_uppercase(),
-            Self::Other(name) => name.to_uppercase(),
-        }
-    }
-}
-
-/// Sums by currency.
+/// Sums by currency, as it is spelled.
 #[derive(Debug, Default)]
-pub(crate) struct Ledger(HashMap<Currency, Decimal>);
+pub(crate) struct Ledger {
+    /// Of currencies of three letters, which are found without allocating. Rows with none are under zero.
+    codes: HashMap<u32, Decimal>,
+    others: HashMap<String, Decimal>,
+}
 
 impl Ledger {
     /// Adds a packed row's amount.
@@ -98,18 +73,32 @@ impl Ledger {
         currency: Option<record::Packed<'_>>,
     ) -> Result<()> {
         let Some(amount) = amount.and_then(record::Packed::number) else { return Ok(()) };
-        let currency = Currency::of(currency);
-        match self.0.get_mut(&currency) {
+        let code = match currency.map(record::Packed::text) {
+            Some(Some(&[a, b, c])) => Some(u32::from_le_bytes([a, b, c, 1])),
+            Some(_) => None,
+            None => Some(0),
+        };
+        match code.and_then(|code| self.codes.get_mut(&code)) {
             Some(sum) => *sum += &amount,
-            None => self.open(currency, amount)?,
+            None => self.add_unusual(code, currency, amount)?,
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn open(&mut self, currency: Currency, amount: Decimal) -> Result<()> {
-        self.0.insert(currency, amount);
-        if self.0.len() > limits::CURRENCIES {
+    fn add_unusual(
+        &mut self,
+        code: Option<u32>,
+        currency: Option<record::Packed<'_>>,
+        amount: Decimal,
+    ) -> Result<()> {
+        let name =
+            || currency.and_then(|currency| currency.unpack().into_text()).unwrap_or_default().into_owned();
+        match code {
+            Some(code) => _ = self.codes.insert(code, amount),
+            None => *self.others.entry(name()).or_default() += &amount,
+        }
+        if self.codes.len() + self.others.len() > limits::CURRENCIES {
             return Err(invalid!(
                 "the currency field has more than {} values; name the field that holds currencies as `currency`",
                 limits::CURRENCIES
@@ -119,9 +108,16 @@ impl Ledger {
     }
 
     pub(crate) fn merge(&mut self, other: &Self) {
-        for (currency, amount) in &other.0 {
-            *self.0.entry(currency.clone()).or_default() += amount;
-        }
+        other.codes.iter().for_each(|(code, sum)| *self.codes.entry(*code).or_default() += sum);
+        other.others.iter().for_each(|(name, sum)| *self.others.entry(name.clone()).or_default() += sum);
+    }
+
+    fn sums(&self) -> impl Iterator<Item = (String, &Decimal)> {
+        let name = |code: u32| {
+            String::from_utf8_lossy(&code.to_le_bytes()[..if code == 0 { 0 } else { 3 }]).to_uppercase()
+        };
+        let codes = self.codes.iter().map(move |(code, sum)| (name(*code), sum));
+        codes.chain(self.others.iter().map(|(name, sum)| (name.to_uppercase(), sum)))
     }
 }
 
@@ -147,8 +143,8 @@ impl Explained {
         type Column = fn(&mut Total) -> &mut Decimal;
         let mut totals = BTreeMap::<String, Total>::new();
         let mut post = |ledger: &Ledger, column: Column, sign: i64| {
-            for (currency, amount) in &ledger.0 {
-                let total = totals.entry(currency.name()).or_default();
+            for (currency, amount) in ledger.sums() {
+                let total = totals.entry(currency).or_default();
                 *column(total) += &amount.times(&sign.into());
             }
         };

@@ -86,7 +86,7 @@ impl<'a> Join<'a> {
         let mut pieces = [(); 2].map(|()| Partitions::new(count, seed, &space));
         for (whole, pieces) in sides.iter().zip(&mut pieces) {
             whole.visit(partition, &mut self.buffer, |record| {
-                pieces.add(record.key, record.bytes.len(), |cursor| cursor.copy(record.bytes))
+                pieces.add(record.body, record.key.len(), record.place())
             })?;
         }
         (0..count).try_for_each(|piece| self.join_or_split(&pieces, piece, size))

@@ -1,7 +1,7 @@
 //! The comparison itself.
 //!
 //! Each side is read once, on its own thread ([`scan`]). Every row is typed and shaped ([`shape`]), packed
-//! into bytes ([`record`]) and put in one of a fixed number of partitions by a hash of its key ([`partition`]),
+//! into bytes ([`pack`], [`record`]) and put in one of a fixed number of partitions by a hash of its key ([`partition`]),
 //! which spill to disk past the memory budget. Only when both sides have been read whole are the partitions
 //! joined, pair by pair ([`join`]). Rows with equal bytes are equal; the others get a closer look ([`agree`]).
 //!
@@ -11,6 +11,7 @@ pub(crate) mod agree;
 pub(crate) mod filter;
 pub(crate) mod group;
 pub(crate) mod join;
+pub(crate) mod pack;
 pub(crate) mod partition;
 pub(crate) mod plan;
 pub(crate) mod record;

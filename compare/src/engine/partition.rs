@@ -85,26 +85,22 @@ impl Partitions {
         sizes.sum::<u64>() + (self.open[partition].len() + self.latest_lengths[partition]) as u64
     }
 
-    /// Adds a record of that key, which `write` writes in at most `length` bytes.
+    /// Adds a record of these values, of which the first `key_length` bytes are the key.
     #[inline(always)]
-    pub(crate) fn add(
-        &mut self,
-        key: &[u8],
-        length: usize,
-        write: impl FnOnce(&mut Cursor<'_>),
-    ) -> Result<()> {
+    pub(crate) fn add(&mut self, body: &[u8], key_length: usize, place: u64) -> Result<()> {
+        let length = body.len() + record::OVERHEAD;
         let mut hasher = self.hasher.build_hasher();
-        hasher.write(key);
+        hasher.write(&body[..key_length]);
         let partition = hasher.finish() as usize & (self.open.len() - 1);
         if self.latest_lengths[partition] + length > self.latest_size {
             self.settle(partition, length)?;
         }
         if length > self.latest_size {
-            return self.add_long(partition, length, write);
+            return self.add_long(partition, body, key_length, place);
         }
         let bytes = &mut self.latest[partition * self.latest_size..][..self.latest_size];
         let mut cursor = Cursor { bytes, at: self.latest_lengths[partition] };
-        write(&mut cursor);
+        cursor.record(body, key_length, place);
         self.latest_lengths[partition] = cursor.at;
         Ok(())
     }
@@ -153,17 +149,12 @@ impl Partitions {
     }
 
     #[inline(never)]
-    fn add_long(
-        &mut self,
-        partition: usize,
-        length: usize,
-        write: impl FnOnce(&mut Cursor<'_>),
-    ) -> Result<()> {
+    fn add_long(&mut self, partition: usize, body: &[u8], key_length: usize, place: u64) -> Result<()> {
         let open = &mut self.open[partition];
         let at = open.len();
-        open.resize(at + length, 0);
+        open.resize(at + body.len() + record::OVERHEAD, 0);
         let mut cursor = Cursor { bytes: open, at };
-        write(&mut cursor);
+        cursor.record(body, key_length, place);
         let end = cursor.at;
         open.truncate(end);
         self.make_room(partition, self.latest_size)

@@ -184,10 +184,8 @@ impl Offer<'_> {
 
     /// The names under which this side offers fields: its columns, with those that `columns` renames renamed.
     fn names(&self, key: &[String]) -> Vec<String> {
-        let origins =
-            key.iter().chain(self.settings.columns.keys()).map(|name| origin(name, key, self.settings));
-        let taken: HashSet<_> =
-            origins.flat_map(|origin| origin.columns().into_iter().map(folded).collect::<Vec<_>>()).collect();
+        let taken = columns_of(key.iter().chain(self.settings.columns.keys()), key, self.settings);
+        let taken: HashSet<_> = taken.iter().map(|column| folded(column)).collect();
         let own = self
             .part
             .columns
@@ -195,11 +193,6 @@ impl Offer<'_> {
             .filter(|column| !column.name.is_empty() && !taken.contains(&column.folded));
         let own = own.map(|column| &column.name).filter(|name| entry(&self.settings.columns, name).is_none());
         own.chain(self.settings.columns.keys()).cloned().collect()
-    }
-
-    /// JSON that has no records has no columns to show, and so lacks none.
-    fn is_blank(&self) -> bool {
-        self.part.style == Style::Objects && self.part.columns.is_empty()
     }
 }
 
@@ -222,21 +215,31 @@ fn add_shared(
         offered[at]
             .iter()
             .cloned()
-            .partition(|name| sides[1 - at].is_blank() || known[1 - at].contains(&folded(name)))
+            .partition(|name| sides[1 - at].part.is_blank() || known[1 - at].contains(&folded(name)))
     });
     // A table's spelling of a name outlasts a file's.
-    let right_names =
-        sides[0].is_blank() || sides[0].part.style != Style::Table && sides[1].part.style == Style::Table;
+    let right_names = sides[0].part.is_blank()
+        || sides[0].part.style != Style::Table && sides[1].part.style == Style::Table;
     names.extend(if right_names { right.0 } else { left.0 });
     Ok([left.1, right.1])
 }
 
 /// Where one side finds a field.
-pub(crate) fn origin(name: &str, key: &[String], settings: &Settings) -> Origin {
+fn origin(name: &str, key: &[String], settings: &Settings) -> Origin {
     // `sum_by` may name this side's own column for a field of the key.
     let grouping = position(key, name).and_then(|at| settings.sum_by.get(at));
     let name = grouping.filter(|column| position(key, column).is_none()).map_or(name, String::as_str);
     entry(&settings.columns, name).cloned().unwrap_or_else(|| Origin::Column(name.to_owned()))
+}
+
+/// The columns in which a side finds these fields.
+pub(crate) fn columns_of<'a>(
+    fields: impl IntoIterator<Item = &'a String>,
+    key: &[String],
+    settings: &Settings,
+) -> Vec<String> {
+    let origins: Vec<_> = fields.into_iter().map(|name| origin(name, key, settings)).collect();
+    origins.iter().flat_map(Origin::columns).map(str::to_owned).collect()
 }
 
 /// The position of a field's column. Among JSON objects it may be absent, and is then NULL.
@@ -255,8 +258,8 @@ fn common(types: [Option<Type>; 2]) -> Result<Type, [Type; 2]> {
     match types.map(|ty| ty.unwrap_or(Text)) {
         [ty, Text] | [Text, ty] => Ok(ty),
         [left, right] if left == right => Ok(left),
-        [Integer, Decimal] | [Decimal, Integer] => Ok(Decimal),
-        [Boolean, Integer | Decimal] | [Integer | Decimal, Boolean] => Ok(Boolean),
+        [Integer | Boolean, Decimal] | [Decimal, Integer | Boolean] => Ok(Decimal),
+        [Boolean, Integer] | [Integer, Boolean] => Ok(Integer),
         [Date, Timestamp] | [Timestamp, Date] => Ok(Date),
         different => Err(different),
     }

@@ -21,6 +21,11 @@ use crate::{
     value::json,
 };
 
+/// Where a value goes. Unlike a closure, it can insist on being inlined.
+pub(crate) trait Take {
+    fn take(&mut self, value: &Value<'_>);
+}
+
 /// Reads one column as one type, under its source's settings.
 pub(crate) struct Reader {
     ty: Type,
@@ -70,15 +75,15 @@ impl Reader {
     }
 
     /// The quick way to [`Reader::read_text`], for text in the usual spelling of its type. It gives the value to
-    /// `take` where it is made, so that it stays in registers, and returns whether it did.
+    /// `out` where it is made, so that it stays in registers, and returns whether it did.
     #[inline(always)]
-    pub(crate) fn read_usual(&mut self, text: &str, in_key: bool, take: impl FnOnce(&Value<'_>)) -> bool {
+    pub(crate) fn read_usual(&mut self, text: &str, in_key: bool, out: &mut impl Take) -> bool {
         match self.ty {
             _ if self.particular => return false,
-            Type::Text if !self.tidy_text || is_tidy(text) => take(&text.into()),
+            Type::Text if !self.tidy_text || is_tidy(text) => out.take(&text.into()),
             Type::Integer | Type::Decimal => match self.numbers.usual(text) {
                 Some((units, places)) if places == 0 || self.ty == Type::Decimal && !in_key => {
-                    take(&Value::Number(Decimal::new(units.into(), places)));
+                    out.take(&Value::Number(Decimal::new(units.into(), places)));
                 }
                 _ => return false,
             },
@@ -89,7 +94,7 @@ impl Reader {
                     return false;
                 };
                 self.time_digits = self.time_digits.max(written.digits);
-                take(&Value::Instant(time));
+                out.take(&Value::Instant(time));
             }
             _ => return false,
         }
@@ -134,9 +139,9 @@ impl Reader {
                 Ok(number) => Ok(Value::Number(number)),
                 Err(error) => self.special(trimmed, error),
             },
-            Type::Date | Type::Timestamp => match time::iso(trimmed) {
-                Some(written) if self.settings.date_format.is_empty() => self.place(written),
-                _ => self.spelled_time(trimmed),
+            Type::Date | Type::Timestamp => match time::read(trimmed, &self.settings) {
+                Ok(written) => self.place(written),
+                Err(error) => self.special(trimmed, error),
             },
             Type::Boolean => boolean(trimmed),
             Type::Json => json::canonical(trimmed).map(Value::from),
@@ -188,18 +193,6 @@ impl Reader {
     fn special<'a>(&self, text: &'a str, error: Error) -> Result<Value<'a>> {
         let special = matches!(text, "NaN" | "Infinity" | "-Infinity" | "infinity" | "-infinity");
         if self.declared && special { Ok(text.into()) } else { Err(error) }
-    }
-
-    #[inline(never)]
-    fn spelled_time<'a>(&mut self, text: &'a str) -> Result<Value<'a>> {
-        let formatted = self.settings.date_format.iter().find_map(|format| time::formatted(text, format));
-        match formatted
-            .or_else(|| time::iso(text))
-            .map_or_else(|| time::spelled(text, self.settings.date_order), Ok)
-        {
-            Ok(written) => self.place(written),
-            Err(error) => self.special(text, error),
-        }
     }
 
     /// Puts a written time on the time line, or on the calendar if the field is a date.

@@ -58,8 +58,10 @@ impl Numbers {
     #[inline(never)]
     fn spelled(&mut self, text: &str, line: u64) -> Result<Decimal> {
         let malformed = || {
-            invalid!("{} is not a number", quoted(text))
-                .set("strip", "to a unit that should be dropped, or `null` to a word that means no value")
+            invalid!("{} is not a number", quoted(text)).set(
+                "strip",
+                "to a unit to drop, `null` to a word for no value, or `where` to leave the row out",
+            )
         };
         let mut ascii = std::borrow::Cow::Borrowed(text);
         for unit in self.strip.iter().filter(|unit| text.contains(*unit)) {

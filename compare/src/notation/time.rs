@@ -8,7 +8,7 @@ use jiff::{
 };
 
 use crate::{
-    Decimal,
+    Decimal, Settings,
     error::{Error, Result, invalid, quoted},
     settings::DateOrder,
 };
@@ -22,6 +22,12 @@ pub(crate) struct Written {
     pub digits: u8,
     /// It was a count since the epoch, so its offset says nothing about the writer's day.
     pub counted: bool,
+}
+
+/// Reads a date or time by the source's own formats, or else in any spelling that has one meaning.
+pub(crate) fn read(text: &str, settings: &Settings) -> Result<Written> {
+    let own = settings.date_format.iter().find_map(|format| formatted(text, format));
+    own.or_else(|| iso(text)).map_or_else(|| spelled(text, settings.date_order), Ok)
 }
 
 /// Reads ISO 8601's usual form: `2026-03-04`, then perhaps a clock and a zone.
@@ -40,7 +46,7 @@ pub(crate) fn iso(text: &str) -> Option<Written> {
 }
 
 /// Reads any other spelling that has one meaning, given the order of day and month if that is set.
-pub(crate) fn spelled(text: &str, order: Option<DateOrder>) -> Result<Written> {
+fn spelled(text: &str, order: Option<DateOrder>) -> Result<Written> {
     let unreadable = || {
         invalid!("{} is not a date or time that exists, in a known spelling", quoted(text)).set(
             "date_format",
@@ -71,7 +77,7 @@ pub(crate) fn spelled(text: &str, order: Option<DateOrder>) -> Result<Written> {
 }
 
 /// Reads text by a `date_format`: a `strptime` pattern, or the name of a way to count.
-pub(crate) fn formatted(text: &str, format: &str) -> Option<Written> {
+fn formatted(text: &str, format: &str) -> Option<Written> {
     let (civil, offset) = match format {
         "unix" => (count(text, Date::constant(1970, 1, 1), 1_000_000_000)?, Some(Offset::UTC)),
         "unix_ms" => (count(text, Date::constant(1970, 1, 1), 1_000_000)?, Some(Offset::UTC)),
@@ -266,7 +272,7 @@ mod tests {
     use super::*;
 
     fn read(text: &str, order: Option<DateOrder>) -> Result<String> {
-        let written = iso(text).map_or_else(|| spelled(text, order), Ok)?;
+        let written = super::read(text, &Settings { date_order: order, ..Settings::default() })?;
         Ok(format!(
             "{}{}",
             written.civil,

@@ -57,6 +57,7 @@ pub struct Settings {
     /// An HTTP API that answers GET with JSON.
     pub url: Option<Secret>,
     /// Headers for each request, such as `Authorization`.
+    #[serde(deserialize_with = "headers")]
     pub headers: BTreeMap<String, Secret>,
     /// The dotted path of the records in a response.
     pub records: Option<String>,
@@ -105,6 +106,11 @@ pub struct Settings {
     /// Adds up the rows that agree in these columns, one for each field of the key.
     #[serde(deserialize_with = "scalar::words")]
     pub sum_by: Vec<String>,
+}
+
+/// serde's own message would repeat a token that was given in the wrong shape.
+fn headers<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Secret>, D::Error> {
+    BTreeMap::deserialize(from).map_err(|_| serde::de::Error::custom("expected a table of names and values"))
 }
 
 /// Text that may hold a credential, so `Debug` hides it.

@@ -110,6 +110,11 @@ impl Part {
         Self { style, ..self }
     }
 
+    /// JSON that has no records has no columns to show, and so lacks none.
+    pub(crate) fn is_blank(&self) -> bool {
+        self.style == Style::Objects && self.columns.is_empty()
+    }
+
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.columns.iter().map(|column| column.name.as_str())
     }

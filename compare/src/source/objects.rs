@@ -61,6 +61,10 @@ impl<'a> Objects<'a> {
         self.sink.row(line, &members)
     }
 
+    pub(super) fn note(&mut self, note: String) {
+        self.sink.note(note);
+    }
+
     pub(super) fn finish(mut self) -> Result<()> {
         if self.announced.is_none() && self.sample.is_empty() {
             self.sink.note(format!("{}: there are no records", self.name));

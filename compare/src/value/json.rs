@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::Decimal;
 use crate::{
-    error::{Error, Result, invalid},
+    error::{Result, invalid},
     limits,
 };
 
@@ -66,7 +66,9 @@ pub(crate) fn write_string(text: &str, out: &mut String) {
 }
 
 pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| Error::invalid(format!("not valid JSON: {error}")))
+    // Its first line is not the file's, which the caller names.
+    let place = |error: serde_json::Error| error.to_string().replace(" line 1 column ", " column ");
+    serde_json::from_str(text).map_err(|error| invalid!("not valid JSON: {}", place(error)))
 }
 
 /// The content of a JSON string, borrowed unless it has escapes.

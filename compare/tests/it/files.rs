@@ -53,7 +53,7 @@ async fn every_form_of_a_file_equals_the_clean_one() {
         ("a.zip", zip(&[("__MACOSX/._a.csv", b"\0"), ("in/a.csv.gz", &gzip(CLEAN))])),
         ("a.jsonl", LINES.into()),
         ("a.jsonl.gz", gzip(LINES.replace('\n', "\r\n"))),
-        ("a.xlsx", workbook(&[("Blank", ""), ("March", sheet)])),
+        ("a.xlsx", workbook(&[("Blank", ""), ("Read me", "Amounts are in euros"), ("March", sheet)])),
         ("book.zip", zip(&[("a.xlsx", &workbook(&[("March", sheet)]))])),
     ];
     let folder = Folder::new();
@@ -154,7 +154,8 @@ async fn one_empty_side_reports_every_row_and_two_are_clean() {
 #[tokio::test]
 async fn several_files_are_one_side_and_a_difference_names_its_own() {
     let folder = Folder::new();
-    let ours = folder.file("ours.csv", "id,v\n1,a\n2,b\n3,c\n", "");
+    let ours = folder.file("ours.csv", "id,v,ours\n1,a,x\n2,b,x\n3,c,x\n", "");
+    folder.file("20260304-0.jsonl", "", "");
     folder.file("20260304-1.csv", "id,v\n1,a\n", "");
     folder.file(
         "20260304-2.zip",
@@ -173,7 +174,8 @@ async fn several_files_are_one_side_and_a_difference_names_its_own() {
 
 #[tokio::test]
 async fn a_workbook_of_several_sheets_needs_one_named() {
-    let (folder, book) = (Folder::new(), workbook(&[("March", "id|at\n=1|@46106.5"), ("April", "id\n=2")]));
+    let (folder, book) =
+        (Folder::new(), workbook(&[("March", "id|at\n=1|@46106.5"), ("April", "id|at\n=2")]));
     assert_names(
         &preview(&folder.file("a.xlsx", &book, "")).unwrap_err(),
         &["\"March\", \"April\"", "`sheet`"],

@@ -131,6 +131,10 @@ fn stripe_columns_are_found_by_name() {
         ]
     );
     assert_names(&read("stripe", report.replace("gross", "net")).unwrap_err(), &["Stripe column gross"]);
+    assert_names(
+        &read("stripe", format!("{report}Total,0.95,0.95,,,,\n")).unwrap_err(),
+        &["line 4", "`footer_rows`"],
+    );
 }
 
 const MT940: &str = "{1:F01BANK}{4:\r

@@ -7,7 +7,7 @@ use std::{cmp::Ordering, sync::Arc};
 use super::plan;
 use crate::{
     Origin, Part, Row, Settings, Type, Value, Variables,
-    error::{Error, Result, quoted},
+    error::{Result, quoted},
     notation::{Reader, time},
     source::Style,
 };
@@ -85,10 +85,8 @@ impl Sieve {
         })
     }
 
-    pub(crate) fn doubt(&self, commas_likely: bool) -> Option<(u64, Error)> {
-        self.tests.iter().find_map(|test| {
-            test.reader.doubt(commas_likely).map(|(line, error)| (line, error.in_column(&test.test.column)))
-        })
+    pub(crate) fn readers(&self) -> impl Iterator<Item = (&str, &Reader)> {
+        self.tests.iter().map(|test| (test.test.column.as_str(), &test.reader))
     }
 }
 

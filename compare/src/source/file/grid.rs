@@ -198,7 +198,10 @@ impl<'a> Grid<'a> {
 
 #[cold]
 pub(crate) fn misfit(cells: usize, width: usize) -> Error {
-    let error = invalid!("the row has {cells} cells where the header has {width}");
+    let error = invalid!(
+        "the row has {cells} cell{} where the header has {width}",
+        if cells == 1 { "" } else { "s" }
+    );
     if cells < width {
         error.set("footer_rows", "if it is a footer; otherwise the file is cut off or damaged")
     } else {

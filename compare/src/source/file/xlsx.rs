@@ -7,19 +7,21 @@ use calamine::{DataRef, Reader, SheetType, SheetVisible, Xlsx, XlsxError};
 use super::{
     Reading,
     grid::{Grid, Kept},
+    header,
 };
 use crate::{
     Sink, Value,
-    error::{Result, invalid, listed, quoted},
+    error::{Error, Result, invalid, listed, quoted},
     limits,
+    source::folded,
 };
 
 type Workbook<'a> = Xlsx<BufReader<&'a File>>;
 
 pub(super) fn read(reading: Reading<'_>, file: &File, sink: &mut dyn Sink) -> Result<()> {
-    let damaged = |error: XlsxError| invalid!("{} is not a workbook that can be read: {error}", reading.name);
+    let damaged = |error| damaged(reading.name, &error);
     let mut workbook = Xlsx::new(BufReader::new(file)).map_err(damaged)?;
-    let sheet = choose_sheet(reading, &mut workbook)?;
+    let sheet = choose_sheet(reading, &mut workbook, sink)?;
     let mut cells = workbook.worksheet_cells_reader(&sheet).map_err(damaged)?;
 
     let (mut grid, mut row) = (Grid::new(reading, sink), Kept::default());
@@ -42,30 +44,64 @@ pub(super) fn read(reading: Reading<'_>, file: &File, sink: &mut dyn Sink) -> Re
     grid.finish()
 }
 
-/// The sheet that is named, or the only visible one that holds anything.
-fn choose_sheet(reading: Reading<'_>, workbook: &mut Workbook<'_>) -> Result<String> {
-    let sheets = workbook.sheets_metadata().iter().filter(|sheet| sheet.typ == SheetType::WorkSheet);
-    let mut sheets: Vec<_> =
-        sheets.map(|sheet| (sheet.name.clone(), sheet.visible == SheetVisible::Visible)).collect();
-    let all = listed(sheets.iter().map(|(name, _)| name));
+/// The sheet that is named, or the only visible one that could hold the table.
+fn choose_sheet(reading: Reading<'_>, workbook: &mut Workbook<'_>, sink: &mut dyn Sink) -> Result<String> {
+    let (file, sheets) = (reading.name, workbook.sheets_metadata().to_vec());
+    let all = listed(sheets.iter().map(|sheet| &sheet.name));
     if let Some(wanted) = &reading.settings.sheet {
-        let found = sheets.into_iter().find(|(name, _)| name.to_lowercase() == wanted.to_lowercase());
+        let found = sheets.into_iter().find(|sheet| folded(&sheet.name) == folded(wanted));
         return found
-            .map(|(name, _)| name)
-            .ok_or_else(|| invalid!("{} has no sheet {}, only {all}", reading.name, quoted(wanted)));
+            .map(|sheet| sheet.name)
+            .ok_or_else(|| invalid!("{file} has no sheet {}, only {all}", quoted(wanted)));
     }
-    sheets.retain(|(name, visible)| *visible && !is_blank(workbook, name));
-    match &sheets[..] {
-        [(only, _)] => Ok(only.clone()),
-        [] => Err(invalid!("{} is empty, without even a header; the export may have failed", reading.name)),
-        _ => Err(invalid!("{} has the sheets {all}", reading.name).set("sheet", "to the one to read")),
+    let visible = sheets
+        .iter()
+        .filter(|sheet| sheet.typ == SheetType::WorkSheet && sheet.visible == SheetVisible::Visible);
+    let mut filled = Vec::new();
+    for sheet in visible {
+        let cells = first_cells(workbook, &sheet.name).map_err(|error| damaged(file, &error))?;
+        filled.extend((!cells.is_empty()).then_some((sheet.name.as_str(), cells)));
+    }
+    let names = header::telltales(reading);
+    let is_table = |cells: &[(u32, String)]| match &names[..] {
+        [] => cells.iter().any(|(column, _)| *column != cells[0].0),
+        names => names.iter().all(|name| cells.iter().any(|(_, text)| text == name)),
+    };
+    let (tables, others): (Vec<_>, Vec<_>) =
+        filled.iter().partition(|(_, cells)| filled.len() == 1 || is_table(cells));
+    match (&tables[..], &others[..]) {
+        ([], []) => Err(invalid!("{file} is empty, without even a header; the export may have failed")),
+        ([(only, _)], _) => {
+            if !others.is_empty() {
+                sink.note(format!(
+                    "{file}: skipped the sheets {}",
+                    listed(others.iter().map(|(name, _)| name))
+                ));
+            }
+            Ok((*only).to_owned())
+        }
+        _ => Err(invalid!("{file} has the sheets {all}").set("sheet", "to the one to read")),
     }
 }
 
-fn is_blank(workbook: &mut Workbook<'_>, sheet: &str) -> bool {
-    let Ok(mut cells) = workbook.worksheet_cells_reader(sheet) else { return false };
-    let mut cells = std::iter::from_fn(|| cells.next_cell().transpose());
-    cells.all(|cell| cell.is_ok_and(|cell| matches!(cell.get_value(), DataRef::Empty)))
+/// The columns and the folded texts of the cells among which a sheet's header would be.
+fn first_cells(workbook: &mut Workbook<'_>, sheet: &str) -> Result<Vec<(u32, String)>, XlsxError> {
+    let (mut cells, mut found, mut first_row) = (workbook.worksheet_cells_reader(sheet)?, Vec::new(), None);
+    while let Some(cell) = cells.next_cell()? {
+        let (row, column) = cell.get_position();
+        let Some(text) = value(cell.get_value()).ok().and_then(Value::into_text) else { continue };
+        if row.abs_diff(*first_row.get_or_insert(row)) as usize >= header::SAMPLE
+            || found.len() > limits::COLUMNS
+        {
+            break;
+        }
+        found.push((column, folded(&text)));
+    }
+    Ok(found)
+}
+
+fn damaged(file: &str, error: &XlsxError) -> Error {
+    invalid!("{file} is not a workbook that can be read: {error}")
 }
 
 fn value(cell: &DataRef<'_>) -> Result<Value<'static>, String> {

@@ -59,6 +59,13 @@ impl Api {
                 objects.add(number, record.get())?;
             }
             next = pager.after(&url, &page, &response.links).map_err(|error| error.at(&place))?;
+            let pointer = pager.pointer().filter(|_| pager.pages == 1 && self.settings.paging.more.is_none());
+            if let Some(path) =
+                pointer.filter(|path| page.envelope.as_ref().and_then(|all| all.find(path)).is_none())
+            {
+                objects
+                    .note(format!("{place}: there is no {}, so it was taken as the only page", quoted(path)));
+            }
             request.gauge.expected_rows.store(pager.total.unwrap_or(0), Relaxed);
         }
         Ok(())

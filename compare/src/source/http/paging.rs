@@ -67,6 +67,11 @@ impl<'a> Pager<'a> {
         self.numbered().unwrap_or_else(|| self.start.clone())
     }
 
+    /// The path at which a response points to the next page, if it does.
+    pub(super) fn pointer(&self) -> Option<&'a String> {
+        self.paging.next.as_ref().or(self.paging.cursor.as_ref())
+    }
+
     /// The page after this one, if there is one.
     pub(super) fn after(&mut self, url: &Url, page: &Page<'_>, links: &[String]) -> Result<Option<Url>> {
         self.pages += 1;
@@ -111,8 +116,8 @@ impl<'a> Pager<'a> {
         let send = |cursor: Option<String>| {
             self.paging.param.as_ref().zip(cursor).map(|(name, value)| self.with(name, &value))
         };
-        let Paging { next, cursor, after, .. } = self.paging;
-        if let Some(path) = next.as_ref().or(cursor.as_ref()) {
+        let Paging { next, after, .. } = self.paging;
+        if let Some(path) = self.pointer() {
             let Some(text) = page.text(path)? else { return self.end(page) };
             return if next.is_some() { follow(&text).map(Some) } else { Ok(send(Some(text))) };
         }

@@ -6,7 +6,7 @@ use jiff::tz::Offset;
 
 use super::{Entry, alipay::Alipay, stripe::Stripe, wechat::Wechat};
 use crate::{
-    DateOrder, Decimal, Part, Preset, Row, Settings, Sink, Type, Value,
+    Decimal, Part, Preset, Row, Settings, Sink, Type, Value,
     error::{Result, invalid, listed},
     notation::{Numbers, time},
     source::file::{Cells, misfit},
@@ -51,7 +51,7 @@ pub(crate) struct Bill {
 struct Notation {
     names: Vec<String>,
     numbers: Numbers,
-    date_order: Option<DateOrder>,
+    settings: Settings,
 }
 
 impl Bill {
@@ -72,7 +72,7 @@ impl Bill {
         let own: Vec<_> = (0..part.columns.len()).filter(is_own).collect();
         part.columns = standard.into_iter().chain(own.iter().map(|at| part.columns[*at].clone())).collect();
         let numbers = Numbers::new(settings.decimal_mark, &settings.strip);
-        Ok(Self { layout, own, notation: Notation { names, numbers, date_order: settings.date_order } })
+        Ok(Self { layout, own, notation: Notation { names, numbers, settings: settings.clone() } })
     }
 
     /// `complete` says that a row must have all its cells, the empty ones too.
@@ -178,8 +178,7 @@ impl<'a> Line<'a, '_> {
     /// The time in ISO 8601, at `offset` if it names none itself.
     pub(super) fn time(&self, column: Option<usize>, offset: Option<Offset>) -> Result<Value<'static>> {
         let Some(at) = column.filter(|at| !self.text(*at).is_empty()) else { return Ok(Value::Null) };
-        let written = time::iso(self.text(at))
-            .map_or_else(|| time::spelled(self.text(at), self.notation.date_order), Ok);
+        let written = time::read(self.text(at), &self.notation.settings);
         let written = written.map_err(|error| error.in_column(&self.notation.names[at]))?;
         Ok(match written.offset.or(offset) {
             None => written.civil.to_string(),

@@ -6,7 +6,7 @@ use super::{
     Entry, Movement,
     bill::{Header, Layout, Line},
 };
-use crate::error::Result;
+use crate::error::{Result, invalid, quoted};
 
 pub(super) struct Stripe {
     id: usize,
@@ -37,11 +37,16 @@ impl Stripe {
 
 impl Layout for Stripe {
     fn entry<'a>(&mut self, row: &mut Line<'a, '_>) -> Result<Entry<'a>> {
+        let currency = row.text(self.currency);
+        if currency.is_empty() || !currency.bytes().all(|byte| byte.is_ascii_alphabetic()) {
+            let error = invalid!("{} is not a currency, so the row is not Stripe's", quoted(currency));
+            return Err(error.set("footer_rows", "if it is a total that was added"));
+        }
         Ok(Entry {
             id: row.value(self.id),
             reference: row.value(self.source),
             amount: row.amount(self.gross)?,
-            currency: row.text(self.currency).to_owned(),
+            currency: currency.to_owned(),
             fee: row.optional_amount(self.fee)?,
             booked: row.time(self.created_utc.or(self.created), self.created_utc.map(|_| Offset::UTC))?,
             kind: match row.text(self.category) {

@@ -84,18 +84,15 @@ impl Layout for Wechat {
     }
 
     fn totals(&mut self, row: &mut Line<'_, '_>) -> Result<bool> {
+        let filled = row.cells.iter().map(|cell| &**cell).filter(|cell| !cell.is_empty());
         match (&self.summary_names, &self.summary) {
-            (None, _) if row.text(0) != COUNT => return Ok(false),
-            (None, _) => {
-                let names = row.cells.iter().take_while(|name| !name.is_empty());
-                self.summary_names = Some(names.map(|name| name.to_string()).collect());
-            }
-            (Some(names), None) if row.cells.len() < names.len() => {
+            (None, _) if !row.cells.iter().any(|cell| cell == COUNT) => return Ok(false),
+            (None, _) => self.summary_names = Some(filled.map(str::to_owned).collect()),
+            (Some(names), None) if filled.clone().count() < names.len() => {
                 return Err(cut_off("the rest of its summary"));
             }
-            (Some(names), None) => {
-                self.summary =
-                    Some((0..names.len()).map(|at| row.figure(row.text(at))).collect::<Result<_>>()?);
+            (Some(_), None) => {
+                self.summary = Some(filled.map(|text| row.figure(text)).collect::<Result<_>>()?)
             }
             (Some(_), Some(_)) => {
                 return Err(invalid!("a row follows the summary; give each bill as a file of its own"));
@@ -139,8 +136,10 @@ impl Layout for Wechat {
     fn finish(&self) -> Result<()> {
         let (names, figures) =
             self.summary_names.as_ref().zip(self.summary.as_ref()).ok_or_else(|| cut_off("its summary"))?;
-        check(COUNT, &figures[0], &self.rows.into())?;
         for (name, stated) in names.iter().zip(figures) {
+            if name == COUNT {
+                check(COUNT, stated, &self.rows.into())?;
+            }
             let total = TOTALS.iter().zip(&self.sums).find(|((names, _), _)| names.contains(&name.as_str()));
             if let Some((_, (Some(_), sum))) = total {
                 // Fees have five places in the rows and two in the summary.
