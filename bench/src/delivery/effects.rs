@@ -49,6 +49,11 @@ impl Work {
     }
 }
 
+/// [`Work::Insert`] for many orders in one statement.
+pub(super) async fn insert_all(numbers: Vec<i64>, tx: &mut PgConnection) -> sqlx::Result<()> {
+    sqlx::query("INSERT INTO invoices (number) SELECT unnest($1)").bind(numbers).execute(tx).await.map(drop)
+}
+
 /// The invoices so far. They are only counted once the sequence says that all may be there.
 pub(super) async fn progress(pool: &PgPool, expected: usize) -> Result<u64> {
     let query = "

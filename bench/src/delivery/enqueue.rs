@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use evenkeel_outbox::Outbox;
 use evenkeel_store::Dialect;
 use futures_util::future::try_join_all;
 use sqlx::{Executor, PgPool};
@@ -32,6 +33,7 @@ const INTO_PLAIN: &str =
 pub(super) enum Enqueue {
     PlainTable,
     Sql,
+    Library,
 }
 
 impl Enqueue {
@@ -60,8 +62,13 @@ impl Enqueue {
             let mut tx = pool.begin().await?;
             let order = sqlx::query("INSERT INTO orders (id, customer) VALUES ($1, $2)");
             order.bind(number as i64).bind(&key).execute(&mut *tx).await?;
-            let insert = if self == Self::PlainTable { INTO_PLAIN } else { INTO_EVENKEEL };
-            sqlx::query(insert).bind(topic).bind(key).bind(payload).execute(&mut *tx).await?;
+            if self == Self::Library {
+                let message = evenkeel_outbox::Message::bytes(topic, payload).key(key);
+                Outbox::new().enqueue(&mut tx, message).await?;
+            } else {
+                let insert = if self == Self::PlainTable { INTO_PLAIN } else { INTO_EVENKEEL };
+                sqlx::query(insert).bind(topic).bind(key).bind(payload).execute(&mut *tx).await?;
+            }
             tx.commit().await?;
         }
         Ok(())

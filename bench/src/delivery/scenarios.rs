@@ -3,7 +3,7 @@
 use anyhow::Result;
 use evenkeel_store::Dialect;
 
-use super::consume::{Consume, Consumer};
+use super::consume::{Consume, Consumer, Feed};
 use super::debezium::Tuning;
 use super::drain::{Drain, Hindrance};
 use super::effects::Work;
@@ -75,7 +75,6 @@ pub(super) fn warm_up() -> [Trial; 3] {
 
 pub(super) fn targets() -> Vec<Scenario> {
     let singly = Shape { per_transaction: 1, ..SHAPE };
-    let one_partition = Shape { partitions: 1, keys: 1000, ..SHAPE };
     vec![
         Scenario {
             name: "drain",
@@ -113,6 +112,7 @@ pub(super) fn targets() -> Vec<Scenario> {
             about: "8 connections each insert an order and a message, and commit",
             contenders: vec![
                 ("plain table", Trial::Enqueue(Enqueue::PlainTable)),
+                ("evenkeel, library", Trial::Enqueue(Enqueue::Library)),
                 ("evenkeel, SQL", Trial::Enqueue(Enqueue::Sql)),
             ],
         },
@@ -121,21 +121,26 @@ pub(super) fn targets() -> Vec<Scenario> {
             about: "Consume from Kafka with one insert per message, on 8 connections",
             contenders: vec![
                 ("usual loop", consume(Consumer::UsualLoop, Work::Insert, 20_000)),
+                ("evenkeel, handler", consume(Consumer::Library(Feed::Kafka), Work::Insert, 100_000)),
+                ("evenkeel, batch handler", consume(Consumer::Batch(Feed::Kafka), Work::Insert, 250_000)),
                 ("evenkeel consume", consume(Consumer::Command, Work::Insert, 100_000)),
             ],
         },
         Scenario {
             name: "hot-rows",
             about: "Consume with handlers that each update one of the same ten rows",
-            contenders: vec![("usual loop", consume(Consumer::UsualLoop, Work::UpdateStock, 15_000))],
+            contenders: vec![
+                ("usual loop", consume(Consumer::UsualLoop, Work::UpdateStock, 15_000)),
+                ("evenkeel", consume(Consumer::Library(Feed::Kafka), Work::UpdateStock, 15_000)),
+            ],
         },
         Scenario {
             name: "slow-handler",
             about: "Consume one partition of 1,000 keys with a 5 ms handler",
-            contenders: vec![(
-                "in sequence",
-                slow(Consumer::UsualLoop, 1, Shape { messages: 400, ..one_partition }),
-            )],
+            contenders: vec![
+                ("in sequence", slow(Consumer::UsualLoop, 1, 400)),
+                ("evenkeel, 64 lanes", slow(Consumer::Library(Feed::Kafka), 64, 25_000)),
+            ],
         },
     ]
 }
@@ -145,6 +150,20 @@ pub(super) fn shapes() -> Vec<Scenario> {
     vec![
         variant("mysql", "Drain from MySQL", Drain { dialect: Dialect::MySql, ..STANDARD }),
         variant("sqlite", "Drain from SQLite", Drain { dialect: Dialect::Sqlite, ..STANDARD }),
+        Scenario {
+            name: "local",
+            about: "Deliver from the outbox to a consumer in the same process, with no broker",
+            contenders: vec![
+                ("from Kafka, handler", consume(Consumer::Library(Feed::Kafka), Work::Insert, 100_000)),
+                ("local, handler", consume(Consumer::Library(Feed::Local), Work::Insert, 100_000)),
+                ("local, batch handler", consume(Consumer::Batch(Feed::Local), Work::Insert, 250_000)),
+            ],
+        },
+        variant(
+            "library",
+            "Drain with the relay inside the service",
+            Drain { relay: Relay::Library, ..STANDARD },
+        ),
         variant("small", "Drain payloads of 50 bytes", shaped(Shape { payload_bytes: 50, ..SHAPE })),
         variant(
             "large",
@@ -152,11 +171,6 @@ pub(super) fn shapes() -> Vec<Scenario> {
             shaped(Shape { messages: 1000, payload_bytes: 500_000, per_transaction: 1, ..SHAPE }),
         ),
         variant("hot-key", "Drain messages that all have one key", shaped(Shape { keys: 1, ..SHAPE })),
-        variant(
-            "many-topics",
-            "Drain to 1,000 topics of one partition",
-            shaped(Shape { topics: 1000, partitions: 1, ..SHAPE }),
-        ),
         variant(
             "held-keys",
             "Drain behind 10,000 keys that are held because their topic is missing",
@@ -170,6 +184,12 @@ pub(super) fn shapes() -> Vec<Scenario> {
                 ("5,000,000", drain(Relay::Command, Shape { messages: 5_000_000, ..SHAPE })),
             ],
         },
+        // Last, because the broker goes on deleting its topics for a while.
+        variant(
+            "many-topics",
+            "Drain to 1,000 topics of one partition",
+            shaped(Shape { topics: 1000, partitions: 1, ..SHAPE }),
+        ),
     ]
 }
 
@@ -191,6 +211,7 @@ fn consume(consumer: Consumer, work: Work, messages: usize) -> Trial {
     Trial::Consume(Consume { consumer, work, connections: 8, shape: Shape { messages, ..SHAPE } })
 }
 
-fn slow(consumer: Consumer, connections: u32, shape: Shape) -> Trial {
+fn slow(consumer: Consumer, connections: u32, messages: usize) -> Trial {
+    let shape = Shape { messages, partitions: 1, keys: 1000, ..SHAPE };
     Trial::Consume(Consume { consumer, work: Work::Wait, connections, shape })
 }

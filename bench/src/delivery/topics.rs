@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub(super) struct Topics {
     pub(super) names: Vec<String>,
     partitions: i32,
-    pub(super) client: ClientConfig,
+    client: ClientConfig,
     admin: AdminClient<DefaultClientContext>,
     observer: BaseConsumer,
 }

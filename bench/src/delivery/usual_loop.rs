@@ -6,27 +6,29 @@ use anyhow::{Context, Result};
 use rdkafka::consumer::{Consumer, StreamConsumer};
 use rdkafka::message::{Headers, OwnedMessage};
 use rdkafka::{ClientConfig, Message};
-use sqlx::{Connection, Executor, PgConnection, PgPool};
+use sqlx::{Connection, Executor, PgConnection};
 use tokio::sync::mpsc::{Receiver, channel};
 use tokio::task::JoinSet;
 
 use super::effects::Work;
 
-/// Spreads the keys over one worker for each of the pool's connections, and runs until it is dropped.
+/// Spreads the keys over one worker for each connection, and runs until it is dropped.
 /// Offsets are committed in the background, which spares it a cost that a safe loop has.
-pub(super) async fn run(mut client: ClientConfig, topic: String, pool: PgPool, work: Work) -> Result<()> {
-    pool.execute("CREATE TABLE inbox (consumer text, id text, PRIMARY KEY (consumer, id))").await?;
-    let consumer: StreamConsumer = client
-        .set("group.id", &topic)
+pub(super) async fn run(url: &str, brokers: &str, topic: &str, connections: u32, work: Work) -> Result<()> {
+    let inbox = "CREATE TABLE inbox (consumer text, id text, PRIMARY KEY (consumer, id))";
+    PgConnection::connect(url).await?.execute(inbox).await?;
+    let consumer: StreamConsumer = ClientConfig::new()
+        .set("bootstrap.servers", brokers)
+        .set("group.id", topic)
         .set("auto.offset.reset", "earliest")
         .set("fetch.queue.backoff.ms", "10")
         .create()?;
-    consumer.subscribe(&[&topic])?;
+    consumer.subscribe(&[topic])?;
 
     let (mut workers, mut queues) = (JoinSet::new(), Vec::new());
-    for _ in 0..pool.options().get_max_connections() {
+    for _ in 0..connections {
         let (queue, records) = channel(1000);
-        workers.spawn(handle_each(records, pool.acquire().await?.detach(), work));
+        workers.spawn(handle_each(records, PgConnection::connect(url).await?, work));
         queues.push(queue);
     }
     let hasher = RandomState::new();
