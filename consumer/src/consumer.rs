@@ -197,6 +197,11 @@ impl<DB> Consumer<DB> {
         self
     }
 
+    /// Forgets its driver's type, so that consumers of different databases fit in one list.
+    pub fn erase(self) -> Consumer {
+        Consumer { setup: self.setup, driver: PhantomData }
+    }
+
     /// Its name.
     pub fn name(&self) -> &str {
         &self.setup.name

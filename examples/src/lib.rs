@@ -1,0 +1,4 @@
+//! Examples. The tests run each against a real PostgreSQL that has `CREATE TABLE orders (id bigint)`.
+
+pub mod with_sea_orm;
+pub mod with_tokio_postgres;

@@ -1,0 +1,156 @@
+//! A message that a handler cannot take holds up its own key and nothing else.
+
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
+
+use evenkeel_consumer::{DeadLetterFilter, RetryPolicy, State};
+use evenkeel_outbox::{Filter, Message};
+use evenkeel_tests::{Db, Server, until};
+
+use crate::rig::{Broker, QUICK_RETRIES, Rig};
+
+on_every_rig!(every_kind_of_failure_is_parked_with_its_cause_and_released_in_order);
+on_every_database!(
+    a_discarded_message_stays_discarded_when_it_comes_again,
+    the_wait_between_attempts_outlives_a_restart,
+    seeded_failures_and_decisions_never_reorder_or_lose,
+    an_ignored_rollback_commits_nothing,
+);
+
+async fn every_kind_of_failure_is_parked_with_its_cause_and_released_in_order(mut rig: Rig) {
+    let kinds = [
+        ("fail", "out of paper", 3),
+        ("give up", "no such account", 1),
+        ("panic", "panicked: the handler's own bug", 3),
+        ("hang", "timed out", 3),
+        ("SELECT * FROM no_such_table", "no_such_table", 3),
+    ];
+    let mut messages = Vec::new();
+    for (base, (act, ..)) in (1..).map(|kind| kind * 1000).zip(kinds) {
+        messages
+            .extend([(0, ""), (1, act), (2, ""), (3, "")].map(|(n, this)| rig.message(act, base + n, this)));
+        messages.extend((0..40).map(|n| rig.message(&format!("free {}", n % 9), base / 25 - 40 + n, "")));
+    }
+    messages.extend([Message::bytes(&rig.topic.name, "not json").key("junk"), rig.message("junk", 9000, "")]);
+    rig.db.enqueue(messages).await;
+    rig.start_with(rig.relay(), rig.consumer().timeout(Duration::from_millis(700)));
+
+    let parked = rig.until_parked(6).await;
+    for (letter, (_, cause, attempts)) in
+        parked.iter().zip(kinds.into_iter().chain([("", "cannot decode", 1)]))
+    {
+        assert!(letter.error.as_ref().unwrap().contains(cause), "{letter:?}");
+        assert_eq!((letter.attempts, letter.history.len()), (attempts, attempts as usize), "{letter:?}");
+    }
+    let before = || (0..200).chain((1..=5).map(|kind| kind * 1000));
+    rig.db.expect_effects(before()).await;
+    assert_eq!(rig.dead_letters().message(&parked[5]).await.unwrap().payload(), Some(&b"not json"[..]));
+
+    rig.script.mended.store(true, SeqCst);
+    assert_eq!(rig.dead_letters().discard(&DeadLetterFilter::id(&parked[5].id)).await.unwrap(), 1);
+    assert_eq!(rig.dead_letters().retry(&DeadLetterFilter::default()).await.unwrap(), 5);
+    rig.db
+        .expect_effects(
+            before().chain((1..=5).flat_map(|kind| kind * 1000 + 1..kind * 1000 + 4)).chain([9000]),
+        )
+        .await;
+    until("no key is held", async || rig.db.count("evenkeel_held_keys").await == 0).await;
+}
+
+async fn a_discarded_message_stays_discarded_when_it_comes_again(db: Db) {
+    let mut rig = Rig::over(db, Broker::Local).await;
+    let ids = rig.db.enqueue([rig.message("k", 1, "give up"), rig.message("k", 2, "")]).await;
+    rig.start();
+    rig.until_parked(1).await;
+    let replay = async |repeats| {
+        until("both are published", async || rig.db.messages().backlog().await.unwrap().pending == 0).await;
+        assert_eq!(rig.db.messages().replay(&Filter::default()).await.unwrap(), 2);
+        until("the repeats have come", async || rig.tally.duplicates() == repeats).await;
+    };
+    replay(2).await;
+    assert_eq!(rig.db.count("evenkeel_held").await, 2);
+    rig.dead_letters().discard(&DeadLetterFilter::id(&ids[0])).await.unwrap();
+    rig.script.mended.store(true, SeqCst);
+    replay(4).await;
+    rig.db.expect_effects([2]).await;
+}
+
+async fn the_wait_between_attempts_outlives_a_restart(db: Db) {
+    let mut rig = Rig::over(db, Broker::Local).await;
+    rig.db.enqueue([rig.message("k", 1, "later")]).await;
+    rig.start();
+    until("it has failed", async || rig.tally.failures() == 1).await;
+    rig.stop().await;
+    rig.start();
+    assert_eq!(rig.until_parked(1).await[0].attempts, 3);
+    let calls = rig.script.calls_of(1);
+    assert_eq!(calls.len(), 3);
+    assert!(calls.windows(2).all(|pair| pair[1] - pair[0] >= Duration::from_millis(1490)), "{calls:?}");
+}
+
+async fn seeded_failures_and_decisions_never_reorder_or_lose(db: Db) {
+    let mut rig = Rig::over(db, Broker::Local).await;
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut act =
+        || ["give up", "fail twice", "fail twice", "dawdle"].get(random.usize(..70)).copied().unwrap_or("");
+    let acts: Vec<_> = (0..1200).map(|_| act()).collect();
+    rig.start_with(rig.relay(), rig.consumer().retry(RetryPolicy { max_attempts: 9, ..QUICK_RETRIES }));
+    let mut discarded = 0;
+    for numbers in (0..1200).collect::<Vec<i64>>().chunks(40) {
+        let messages: Vec<_> = numbers
+            .iter()
+            .map(|n| rig.message(&random.u8(..25).to_string(), *n, acts[*n as usize]))
+            .collect();
+        rig.db.enqueue(messages).await;
+        discarded += rig.dead_letters().discard(&DeadLetterFilter::default()).await.unwrap();
+    }
+    let hopeless = acts.iter().filter(|act| **act == "give up").count() as u64;
+    until("all that give up are discarded", async || {
+        discarded += rig.dead_letters().discard(&DeadLetterFilter::default()).await.unwrap();
+        discarded == hopeless
+    })
+    .await;
+    rig.db.expect_effects((0..1200).filter(|n| acts[*n as usize] != "give up")).await;
+}
+
+/// PostgreSQL would report the commit of an aborted transaction as a success; the others would go on in a new one.
+async fn an_ignored_rollback_commits_nothing(db: Db) {
+    let mut rig = Rig::over(db, Broker::Local).await;
+    let act = rig.db.dialect().pick("ignore SELECT 1 / 0", "ignore ROLLBACK", "ignore ROLLBACK; BEGIN");
+    rig.db.enqueue((0..60).map(|n| rig.message(&n.to_string(), n, if n == 40 { act } else { "" }))).await;
+    rig.start();
+    let error = rig.until_parked(1).await.remove(0).error.unwrap();
+    assert!(error.contains("ignored a database error"), "{error}");
+    rig.db.expect_effects((0..60).filter(|n| *n != 40)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_hanging_handler_does_not_keep_other_keys_waiting_for_its_timeout() {
+    let mut rig = Rig::new(Server::Postgres, Broker::Kafka).await;
+    let act = |n| if n == 700 { "SELECT pg_sleep(600)" } else { "" };
+    rig.db.enqueue((0..1500).map(|n| rig.message(&n.to_string(), n, act(n)))).await;
+    rig.start_with(rig.relay(), rig.consumer().timeout(Duration::from_secs(600)));
+    rig.db.expect_effects((0..1500).filter(|n| *n != 700)).await;
+    assert_eq!(rig.tally.failures(), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_message_that_always_breaks_its_connection_is_no_outage() {
+    let mut rig = Rig::new(Server::Postgres, Broker::Local).await;
+    let act = |n| if n == 20 { "SELECT pg_terminate_backend(pg_backend_pid())" } else { "" };
+    rig.db.enqueue((0..40).map(|n| rig.message(&n.to_string(), n, act(n)))).await;
+    rig.start();
+    assert!(rig.until_parked(1).await[0].error.as_ref().unwrap().contains("the connection broke"));
+    rig.db.expect_effects((0..40).filter(|n| *n != 20)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_commit_that_fails_is_bisected_to_its_culprit() {
+    let mut rig = Rig::new(Server::Postgres, Broker::Local).await;
+    rig.db.run("ALTER TABLE effects ADD UNIQUE (n) DEFERRABLE INITIALLY DEFERRED; INSERT INTO effects (n) VALUES (333)").await;
+    rig.enqueue_numbers(0..500, 500).await;
+    rig.start();
+    assert_eq!(rig.until_parked(1).await[0].key.as_deref(), Some("333"));
+    rig.db.expect_effects(0..500).await;
+    until("only its attempts were counted", async || rig.tally.failures() == 3).await;
+    assert_eq!(rig.dead_letters().counts().await.unwrap(), [(rig.topic.name.clone(), State::Parked, 1)]);
+}

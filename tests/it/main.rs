@@ -1,0 +1,51 @@
+//! Every test that needs a server or the binary, in one program, so that there is one link step.
+
+/// Runs each test on every database, given as a `Db`.
+macro_rules! on_every_database {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            on_every_database!(@ $test: postgres Postgres, mysql MySql, mariadb MariaDb, sqlite Sqlite);
+        }
+    )*};
+    (@ $test:ident: $($name:ident $server:ident),*) => {$(
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        async fn $name() {
+            super::$test(evenkeel_tests::Db::new(evenkeel_tests::Server::$server).await).await;
+        }
+    )*};
+}
+
+/// Runs each test on every database with both publishers, given as a `Rig`.
+macro_rules! on_every_rig {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            on_every_rig!(@ $test:
+                postgres_kafka Postgres Kafka, mysql_kafka MySql Kafka, mariadb_kafka MariaDb Kafka, sqlite_kafka Sqlite Kafka,
+                postgres_local Postgres Local, mysql_local MySql Local, mariadb_local MariaDb Local, sqlite_local Sqlite Local
+            );
+        }
+    )*};
+    (@ $test:ident: $($name:ident $server:ident $broker:ident),*) => {$(
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        async fn $name() {
+            super::$test(crate::rig::Rig::new(evenkeel_tests::Server::$server, crate::rig::Broker::$broker).await).await;
+        }
+    )*};
+}
+
+mod chaos;
+mod commands;
+mod delivery;
+mod enqueue;
+mod failures;
+mod guards;
+mod handlers;
+mod kafka;
+mod log_order;
+mod outages;
+mod processes;
+mod restore;
+mod retention;
+mod rig;
+mod schema;
+mod security;
