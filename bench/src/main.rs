@@ -1,5 +1,6 @@
 //! Measures evenkeel against its peers on real servers. Run it with `cargo xtask bench`.
 
+mod compare;
 mod delivery;
 mod report;
 
@@ -12,10 +13,13 @@ use clap::Parser;
 enum Benchmark {
     /// The outbox, the relay and the consumer, against Debezium and the usual consumer loop
     Delivery(delivery::Options),
+    /// `evenkeel diff`, against DuckDB and reladiff
+    Compare(compare::Options),
 }
 
 fn main() -> Result<()> {
     match Benchmark::parse() {
         Benchmark::Delivery(options) => delivery::run(options),
+        Benchmark::Compare(options) => compare::run(options),
     }
 }

@@ -62,8 +62,14 @@ pub(crate) struct Ledger {
 impl Ledger {
     /// Adds a packed row's amount.
     pub(crate) fn count(&mut self, plan: &Plan, body: &[u8]) -> Result<()> {
-        let field = |at: Option<usize>| record::values(body).nth(at?);
-        self.add(field(plan.amount), field(plan.currency))
+        let (mut amount, mut currency) = (None, None);
+        for (at, value) in
+            record::values(body).take(plan.amount.max(plan.currency).map_or(0, |last| last + 1)).enumerate()
+        {
+            amount = if Some(at) == plan.amount { Some(value) } else { amount };
+            currency = if Some(at) == plan.currency { Some(value) } else { currency };
+        }
+        self.add(amount, currency)
     }
 
     #[inline(always)]

@@ -35,6 +35,7 @@ macro_rules! on_every_rig {
 
 mod chaos;
 mod commands;
+mod compare;
 mod delivery;
 mod enqueue;
 mod failures;

@@ -2,22 +2,43 @@
 
 use jiff::Timestamp;
 
-use super::plan::Planned;
+use super::{plan::Planned, record::Packed};
 use crate::{Decimal, Precision, Tolerance, Value};
 
-/// Whether two values of a field count as equal. `time_digits` is the digits of a second that each side keeps.
-pub(crate) fn agree(field: &Planned, time_digits: [u8; 2], left: &Value<'_>, right: &Value<'_>) -> bool {
+pub(crate) enum Agreement {
+    /// One value, spelled in two ways.
+    Equal,
+    /// Within the field's tolerance or its columns' precision.
+    Tolerated,
+    Different,
+}
+
+/// `time_digits` is the digits of a second that each side keeps.
+#[inline(always)]
+pub(crate) fn closely(
+    field: &Planned,
+    time_digits: [u8; 2],
+    left: Packed<'_>,
+    right: Packed<'_>,
+) -> Agreement {
+    let tolerated = match (left.number(), right.number()) {
+        (Some(left), Some(right)) if left == right => return Agreement::Equal,
+        (Some(left), Some(right)) => {
+            matches!(&field.tolerance, Some(Tolerance::Amount(most)) if (&left - &right).abs() <= *most)
+                || field.precisions != [None; 2] && same_float(field.precisions, &left, &right)
+        }
+        _ => left.text().is_none() && near_in_time(field, time_digits, left.unpack(), right.unpack()),
+    };
+    if tolerated { Agreement::Tolerated } else { Agreement::Different }
+}
+
+fn near_in_time(field: &Planned, digits: [u8; 2], left: Value<'_>, right: Value<'_>) -> bool {
     let within = |gap| matches!(field.tolerance, Some(Tolerance::Time(most)) if gap <= most);
     match (left, right) {
-        (Value::Number(left), Value::Number(right)) => {
-            left == right
-                || matches!(&field.tolerance, Some(Tolerance::Amount(most)) if (left - right).abs() <= *most)
-                || same_float(field.precisions, left, right)
-        }
         (Value::Instant(left), Value::Instant(right)) => {
-            within(left.duration_since(*right).abs()) || same_moment(time_digits, *left, *right)
+            within(left.duration_since(right).abs()) || same_moment(digits, left, right)
         }
-        (Value::Date(left), Value::Date(right)) => within(left.duration_since(*right).abs()),
+        (Value::Date(left), Value::Date(right)) => within(left.duration_since(right).abs()),
         _ => false,
     }
 }

@@ -10,7 +10,7 @@ use hashbrown::HashTable;
 
 use super::{
     Context,
-    agree::agree,
+    agree::{Agreement, closely},
     group::Group,
     partition::{Partitions, Space},
     record::{self, Record},
@@ -217,16 +217,13 @@ impl Judge<'_> {
 
     fn compare(&mut self, left: Record<'_>, right: Record<'_>) -> Cause {
         let (plan, mut cause) = (&self.context.plan, Cause::Equal);
-        let pairs = record::values(left.body).zip(record::values(right.body)).enumerate();
-        for (at, (left, right)) in pairs.filter(|(_, (left, right))| left != right) {
-            let (left, right) = (left.unpack(), right.unpack());
-            if left == right {
-                continue;
-            }
-            if agree(&plan.fields[at], self.context.time_digits[at], &left, &right) {
-                cause = Cause::Tolerated;
-            } else {
-                self.differing.push(at);
+        let mut theirs = record::values(right.body);
+        for (at, left) in record::values(left.body).enumerate() {
+            let Some(right) = theirs.next().filter(|right| *right != left) else { continue };
+            match closely(&plan.fields[at], self.context.time_digits[at], left, right) {
+                Agreement::Equal => {}
+                Agreement::Tolerated => cause = Cause::Tolerated,
+                Agreement::Different => self.differing.push(at),
             }
         }
         if self.differing.is_empty() { cause } else { Cause::Difference(Kind::Mismatch) }

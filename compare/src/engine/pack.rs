@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Hand, Part, Row, Settings, Side, Type, Value, Wanted,
     error::{Error, Result, listed, quoted},
-    notation::Reader,
+    notation::{Reader, time::Written},
     source::Style,
 };
 
@@ -125,6 +125,10 @@ impl Packer {
     /// Packs fields for as long as they are text in its usual spelling, and returns the first that is not.
     #[inline(always)]
     fn pack_usual(&mut self, texts: &[&str], fields: Range<usize>) -> usize {
+        if texts.is_empty() {
+            self.starts[fields.start] = self.body.len();
+            return fields.start;
+        }
         let (mut cursor, mut stop) = (self.body.cursor(USUAL_BYTES), fields.end);
         for at in fields {
             self.starts[at] = cursor.at;
@@ -159,12 +163,18 @@ impl Packer {
             return Ok(());
         };
         let reader = &mut shaper.reader;
-        match row.value(column) {
+        let value = row.value(column);
+        let mut cursor =
+            body.cursor(record::OVERHEAD + if let Ok(Value::Text(text)) = &value { text.len() } else { 0 });
+        let usual = match &value {
+            Ok(Value::Text(text)) => reader.read_usual(text, in_key, &mut cursor),
+            Ok(Value::Local(time)) => reader.read_usual_time(Written::local(*time, 9), &mut cursor),
+            _ => false,
+        };
+        let end = cursor.at;
+        match value {
+            _ if usual => body.keep(end),
             Ok(ref value) if reader.accepts(value) => put(body, value, in_key),
-            Ok(Value::Text(ref text))
-                if body.write(text.len() + record::OVERHEAD, |cursor| {
-                    reader.read_usual(text, in_key, cursor)
-                }) => {}
             value => put(body, &reader.read(value?, line)?, in_key),
         }
         Ok(())

@@ -159,8 +159,7 @@ impl Planned {
                 quoted(name)
             )),
         }?;
-        let mut json_name = String::new();
-        json::write_string(name, &mut json_name);
+        let json_name = json::spelled(name);
         let is_currency = folded(matching.currency.as_deref().unwrap_or("currency")) == folded(name);
         let sum = ty.is_number() && sum != Some(false) && !is_currency;
         Ok(Self { name: name.to_owned(), json_name, ty, tolerance, ignore_case, sum, origins, precisions })

@@ -16,6 +16,7 @@ use crate::{
     source::{Style, folded},
     summary::{Notes, SideSummary},
     totals::Ledger,
+    value::json,
 };
 
 /// Few enough that their latest records stay in the cache, and enough that one of millions of rows does too.
@@ -46,13 +47,20 @@ pub(crate) struct Scanned {
 
 /// The lines of a side's parts are numbered in one run, so that a record needs one number for its place.
 #[derive(Debug, Default)]
-pub(crate) struct Places(Vec<(u64, String)>);
+pub(crate) struct Places(Vec<Place>);
+
+#[derive(Debug)]
+pub(crate) struct Place {
+    start: u64,
+    pub name: String,
+    pub json_name: String,
+}
 
 impl Places {
     /// The part and the line.
-    pub(crate) fn find(&self, place: u64) -> Option<(&str, u64)> {
-        let (start, name) = self.0[..self.0.partition_point(|(start, _)| *start <= place)].last()?;
-        (place > *start).then(|| (name.as_str(), place - start))
+    pub(crate) fn find(&self, place: u64) -> Option<(&Place, u64)> {
+        let part = self.0[..self.0.partition_point(|part| part.start <= place)].last()?;
+        (place > part.start).then(|| (part, place - part.start))
     }
 }
 
@@ -151,7 +159,11 @@ impl Intake<'_> {
                 scanned
             }
         };
-        scanned.places.0.push((self.first_place, part.name.clone()));
+        scanned.places.0.push(Place {
+            start: self.first_place,
+            name: part.name.clone(),
+            json_name: json::spelled(&part.name),
+        });
         if scanned.summary.parts.last() != Some(&part.name) {
             scanned.summary.parts.push(part.name.clone());
         }

@@ -89,15 +89,24 @@ impl Reader {
             },
             Type::Timestamp => {
                 let Some(written) = time::iso(text) else { return false };
-                let offset = written.offset.or(self.settings.timezone.is_none().then_some(Offset::UTC));
-                let Some(Ok(time)) = offset.map(|offset| offset.to_timestamp(written.civil)) else {
-                    return false;
-                };
-                self.time_digits = self.time_digits.max(written.digits);
-                out.take(&Value::Instant(time));
+                return self.read_usual_time(written, out);
             }
             _ => return false,
         }
+        true
+    }
+
+    /// The same for a time that needs no zone looked up.
+    #[inline(always)]
+    pub(crate) fn read_usual_time(&mut self, written: Written, out: &mut impl Take) -> bool {
+        let offset = written.offset.or(self.settings.timezone.is_none().then_some(Offset::UTC));
+        let Some(Ok(time)) =
+            offset.filter(|_| self.ty == Type::Timestamp).map(|offset| offset.to_timestamp(written.civil))
+        else {
+            return false;
+        };
+        self.time_digits = self.time_digits.max(written.digits);
+        out.take(&Value::Instant(time));
         true
     }
 
@@ -151,7 +160,6 @@ impl Reader {
 
     #[inline(never)]
     fn convert<'a>(&mut self, value: Value<'a>, line: u64) -> Result<Value<'a>> {
-        let written = |civil, digits| Written { civil, offset: None, digits, counted: false };
         match (value, self.ty) {
             (Value::Boolean(truth), Type::Integer | Type::Decimal) => Ok(i64::from(truth).into()),
             (Value::Number(number), Type::Integer) => self.whole(number),
@@ -161,8 +169,8 @@ impl Reader {
                 _ if self.declared => Ok(Value::Number(number)),
                 _ => boolean(&number.to_string()),
             },
-            (Value::Date(date), Type::Timestamp) => self.place(written(date.into(), 0)),
-            (Value::Local(time), Type::Date | Type::Timestamp) => self.place(written(time, 9)),
+            (Value::Date(date), Type::Timestamp) => self.place(Written::local(date.into(), 0)),
+            (Value::Local(time), Type::Date | Type::Timestamp) => self.place(Written::local(time, 9)),
             (Value::Instant(time), Type::Date) => Ok(self.day_of(time)),
             (value, _) => {
                 let text = value.into_text().unwrap_or_default();

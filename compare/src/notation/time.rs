@@ -24,6 +24,13 @@ pub(crate) struct Written {
     pub counted: bool,
 }
 
+impl Written {
+    #[inline(always)]
+    pub(crate) fn local(civil: DateTime, digits: u8) -> Self {
+        Self { civil, offset: None, digits, counted: false }
+    }
+}
+
 /// Reads a date or time by the source's own formats, or else in any spelling that has one meaning.
 pub(crate) fn read(text: &str, settings: &Settings) -> Result<Written> {
     let own = settings.date_format.iter().find_map(|format| formatted(text, format));
@@ -260,7 +267,7 @@ fn pair(tens: u8, ones: u8) -> Option<i8> {
 }
 
 fn midnight(date: Date) -> Written {
-    Written { civil: date.into(), offset: None, digits: 0, counted: false }
+    Written::local(date.into(), 0)
 }
 
 pub(crate) fn out_of_range(time: impl std::fmt::Display) -> Error {

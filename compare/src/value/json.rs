@@ -54,11 +54,16 @@ fn write_canonical(value: &RawValue, depth: usize, out: &mut String) -> Result<(
     Ok(())
 }
 
+/// The text as a JSON string.
+pub(crate) fn spelled(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
 /// Appends the text as a JSON string.
-#[inline]
+#[inline(always)]
 pub(crate) fn write_string(text: &str, out: &mut String) {
-    if text.bytes().fold(false, |escape, byte| escape | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
-        return out.push_str(&serde_json::Value::from(text).to_string());
+    if text.bytes().any(|byte| matches!(byte, ..b' ' | b'"' | b'\\')) {
+        return out.push_str(&spelled(text));
     }
     out.push('"');
     out.push_str(text);

@@ -86,6 +86,11 @@ impl<'a> Packed<'a> {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn is_null(self) -> bool {
+        self.tag == NULL
+    }
+
     /// The bytes of a text, and none for anything else.
     #[inline(always)]
     pub(crate) fn text(self) -> Option<&'a [u8]> {
@@ -96,10 +101,13 @@ impl<'a> Packed<'a> {
 /// The values in a run of them.
 #[inline(always)]
 pub(crate) fn values(mut bytes: &[u8]) -> impl Iterator<Item = Packed<'_>> + Clone {
-    std::iter::from_fn(move || {
-        let header = take_length(&mut bytes)?;
-        Some(Packed { tag: header & 7, payload: bytes.split_off(..header >> 3)? })
-    })
+    std::iter::from_fn(
+        #[inline(always)]
+        move || {
+            let header = take_length(&mut bytes)?;
+            Some(Packed { tag: header & 7, payload: bytes.split_off(..header >> 3)? })
+        },
+    )
 }
 
 /// One packed row.

@@ -139,8 +139,12 @@ impl Buffer {
                 let digits = number.to_string();
                 self.write(digits.len() + OVERHEAD, |cursor| cursor.text(BIG_NUMBER, &digits));
             }
-            Value::Text(text) => self.write(text.len() + OVERHEAD, |cursor| cursor.text(TEXT, text)),
-            _ => self.write(OVERHEAD, |cursor| cursor.take(value)),
+            _ => {
+                let mut cursor =
+                    self.cursor(OVERHEAD + if let Value::Text(text) = value { text.len() } else { 0 });
+                cursor.take(value);
+                self.length = cursor.at;
+            }
         }
     }
 

@@ -7,11 +7,11 @@ use futures_util::TryStreamExt;
 use sqlx::{
     AssertSqlSafe, Column as _, ConnectOptions, Connection, Decode, Executor, MySql, Row as _, SqlSafeStr,
     Statement, TypeInfo, ValueRef,
-    mysql::{MySqlConnectOptions, MySqlRow, MySqlTypeInfo},
+    mysql::{MySqlConnectOptions, MySqlConnection, MySqlRow, MySqlTypeInfo, MySqlValueRef},
 };
 
 use super::{Failure, Relation, connect, positions, undecodable};
-use crate::{Column, Decimal, Part, Precision, Request, Result, Row, Sink, Type, Value};
+use crate::{Column, Decimal, Part, Precision, Request, Result, Row, Sink, Type, Value, value::decimal};
 
 pub(super) async fn read(
     url: &DatabaseUrl,
@@ -29,14 +29,21 @@ pub(super) async fn read(
     let statement = connection.prepare(AssertSqlSafe(relation.everything()).into_sql_str()).await?;
     let names: Vec<_> = statement.columns().iter().map(|column| relation.quote(column.name())).collect();
     let wires: Vec<_> = statement.columns().iter().map(|column| Wire::of(column.type_info())).collect();
-    let mut columns: Vec<_> =
-        statement.columns().iter().zip(&wires).map(|(column, wire)| wire.column(column.name())).collect();
-    if let [schema @ .., table] = &relation.path[..] {
-        let rows = catalogue(&mut connection, schema.last(), table, &mut columns).await?;
-        request.gauge.expected_rows.store(rows, Relaxed);
+    let mut columns = Vec::new();
+    for (column, wire) in statement.columns().iter().zip(&wires) {
+        let precision = match wire {
+            Wire::Float => Some(Precision::Single),
+            Wire::Double => Some(Precision::Double),
+            Wire::Time { .. } => {
+                Some(Precision::Digits(time_digits(&mut connection, relation, column.name()).await?))
+            }
+            _ => None,
+        };
+        columns.push(Column::new(column.name(), wire.ty()).rounded_to(precision));
     }
-    // A time whose precision the catalogue does not give is read as text, whose digits show it.
-    let wires: Vec<_> = wires.iter().zip(&columns).map(|(wire, column)| wire.given(column)).collect();
+    if request.key().is_none() {
+        request.gauge.expected_rows.store(estimate(&mut connection, relation).await?, Relaxed);
+    }
     let wanted = sink.begin(Part::new(&relation.name, columns))?;
 
     let selected = |column: usize| wires[column].selected(&names[column]);
@@ -51,30 +58,30 @@ pub(super) async fn read(
     Ok(connection.close().await?)
 }
 
-/// Adds what only the catalogue knows of a table's columns, and returns its estimate of the rows.
-async fn catalogue(
-    connection: &mut sqlx::MySqlConnection,
-    schema: Option<&String>,
-    table: &str,
-    columns: &mut [Column],
-) -> sqlx::Result<u64> {
-    let times = sqlx::query_as::<_, (String, i64)>(
-        "SELECT CAST(column_name AS CHAR), CAST(datetime_precision AS SIGNED)
-         FROM information_schema.columns
-         WHERE table_schema = COALESCE(?, DATABASE()) AND table_name = ?
-           AND data_type IN ('datetime', 'timestamp')",
+/// The driver does not tell a column's precision, but a time of the column's type prints with all its digits.
+async fn time_digits(
+    connection: &mut MySqlConnection,
+    relation: &Relation,
+    column: &str,
+) -> sqlx::Result<u8> {
+    let (column, from) = (relation.quote(column), &relation.from);
+    let sql = format!(
+        "SELECT CAST(COALESCE(MAX({column}), TIMESTAMP '2000-01-01 00:00:00') AS CHAR) FROM {from} WHERE FALSE"
     );
-    for (name, digits) in times.bind(schema).bind(table).fetch_all(&mut *connection).await? {
-        for column in columns.iter_mut().filter(|column| column.name == name) {
-            column.precision = digits.try_into().ok().map(Precision::Digits);
-        }
-    }
+    let query =
+        relation.args.iter().fold(sqlx::query_scalar(AssertSqlSafe(sql)), |query, arg| query.bind(arg));
+    let printed: String = query.fetch_one(connection).await?;
+    Ok(printed.split_once('.').map_or(0, |(_, digits)| digits.len() as u8))
+}
+
+async fn estimate(connection: &mut MySqlConnection, relation: &Relation) -> sqlx::Result<u64> {
+    let [schema @ .., table] = &relation.path[..] else { return Ok(0) };
     let estimate = sqlx::query_scalar::<_, Option<u64>>(
         "SELECT CAST(table_rows AS UNSIGNED)
          FROM information_schema.tables
          WHERE table_schema = COALESCE(?, DATABASE()) AND table_name = ?",
     );
-    Ok(estimate.bind(schema).bind(table).fetch_optional(connection).await?.flatten().unwrap_or(0))
+    Ok(estimate.bind(schema.last()).bind(table).fetch_optional(connection).await?.flatten().unwrap_or(0))
 }
 
 /// How a column's values arrive.
@@ -91,9 +98,7 @@ enum Wire {
     Time {
         utc: bool,
     },
-    TimeText {
-        utc: bool,
-    },
+
     /// `TIME`.
     Clock,
     Json,
@@ -122,33 +127,24 @@ impl Wire {
         }
     }
 
-    fn given(self, column: &Column) -> Self {
-        match self {
-            Self::Time { utc } if column.precision.is_none() => Self::TimeText { utc },
-            other => other,
-        }
+    fn ty(self) -> Option<Type> {
+        Some(match self {
+            Self::Boolean => Type::Boolean,
+            Self::Signed | Self::Unsigned => Type::Integer,
+            Self::Float | Self::Double | Self::Decimal => Type::Decimal,
+            Self::Date => Type::Date,
+            Self::Time { .. } => Type::Timestamp,
+            Self::Json => Type::Json,
+            Self::Text | Self::Clock => Type::Text,
+            Self::Bytes => return None,
+        })
     }
 
-    fn column(self, name: &str) -> Column {
-        let (ty, precision) = match self {
-            Self::Boolean => (Type::Boolean, None),
-            Self::Signed | Self::Unsigned => (Type::Integer, None),
-            Self::Float => (Type::Decimal, Some(Precision::Single)),
-            Self::Double => (Type::Decimal, Some(Precision::Double)),
-            Self::Decimal => (Type::Decimal, None),
-            Self::Date => (Type::Date, None),
-            Self::Time { .. } | Self::TimeText { .. } => (Type::Timestamp, None),
-            Self::Json => (Type::Json, None),
-            Self::Text | Self::Clock => (Type::Text, None),
-            Self::Bytes => return Column::new(name, None),
-        };
-        Column::new(name, ty).rounded_to(precision)
-    }
-
+    /// Times are read as text: sqlx 0.9.1 formats an error message for each binary one, which takes far longer.
     fn selected(self, name: &str) -> String {
         match self {
-            Self::TimeText { utc: true } => format!("CONCAT({name}, 'Z')"),
-            Self::TimeText { utc: false } | Self::Clock => format!("CAST({name} AS CHAR)"),
+            Self::Time { utc: true } => format!("CONCAT({name}, 'Z')"),
+            Self::Time { utc: false } | Self::Date | Self::Clock => format!("CAST({name} AS CHAR)"),
             _ => name.to_owned(),
         }
     }
@@ -163,47 +159,38 @@ struct Selected<'a> {
 impl Row for Selected<'_> {
     fn value(&self, column: usize) -> Result<Value<'_>> {
         let cell = self.row.try_get_raw(self.positions[column]).map_err(undecodable)?;
-        // This also holds of the zero date, which stands for no date.
         if cell.is_null() {
             return Ok(Value::Null);
         }
-        let text = <&str as Decode<MySql>>::decode;
-        let bytes = <&[u8] as Decode<MySql>>::decode;
-        let value = match self.wires[column] {
-            Wire::Boolean | Wire::Signed => <i64 as Decode<MySql>>::decode(cell).map(Value::from),
-            Wire::Unsigned => {
-                <u64 as Decode<MySql>>::decode(cell).map(|n| Value::Number(Decimal::new(n.into(), 0)))
+        // Each arm builds its value in place: moving one costs more than decoding it.
+        Ok(match self.wires[column] {
+            Wire::Json | Wire::Text => decode::<&str>(cell)?.into(),
+            Wire::Boolean | Wire::Signed => decode::<i64>(cell)?.into(),
+            Wire::Unsigned => Value::Number(Decimal::new(decode::<u64>(cell)?.into(), 0)),
+            Wire::Float => Value::float(decode::<f32>(cell)?),
+            Wire::Double => Value::float(decode::<f64>(cell)?),
+            Wire::Decimal => {
+                let text = decode::<&str>(cell)?;
+                match decimal::short(text) {
+                    Some((units, places)) => Value::Number(Decimal::new(units.into(), places)),
+                    None => Value::Number(text.parse()?),
+                }
             }
-            Wire::Float => <f32 as Decode<MySql>>::decode(cell).map(Value::float),
-            Wire::Double => <f64 as Decode<MySql>>::decode(cell).map(Value::float),
-            Wire::Decimal => text(cell).and_then(|text| Ok(Value::Number(text.parse()?))),
-            Wire::Date => bytes(cell).and_then(|bytes| Ok(Value::Date(time(bytes)?.date()))),
-            Wire::Time { utc } => bytes(cell).and_then(|bytes| {
-                let time = time(bytes)?;
-                let instant = utc.then(|| jiff::tz::Offset::UTC.to_timestamp(time)).transpose()?;
-                Ok(instant.map_or(Value::Local(time), Value::Instant))
-            }),
-            Wire::TimeText { .. } => {
-                text(cell).map(|text| (!text.starts_with("0000-00-00")).then_some(text).into())
-            }
+            Wire::Date | Wire::Time { .. } => match decode::<&str>(cell)? {
+                zero if zero.starts_with("0000-00-00") => Value::Null,
+                time => time.into(),
+            },
             // As PostgreSQL prints it, with no zeros at the end of the fraction.
-            Wire::Clock => text(cell).map(|text| match text.contains('.') {
-                true => text.trim_end_matches('0').trim_end_matches('.').into(),
-                false => text.into(),
-            }),
-            Wire::Json | Wire::Text => text(cell).map(Value::from),
-            Wire::Bytes => bytes(cell).map(Value::bytes),
-        };
-        value.map_err(undecodable)
+            Wire::Clock => match decode::<&str>(cell)? {
+                clock if clock.contains('.') => clock.trim_end_matches('0').trim_end_matches('.').into(),
+                clock => clock.into(),
+            },
+            Wire::Bytes => Value::bytes(decode(cell)?),
+        })
     }
 }
 
-/// A length, then the year, month, day, hour, minute, second and microsecond, less any zeros at the end.
-fn time(bytes: &[u8]) -> Result<jiff::civil::DateTime, jiff::Error> {
-    let mut padded = [0; 12];
-    padded.iter_mut().zip(bytes).for_each(|(slot, byte)| *slot = *byte);
-    let [_, year_low, year_high, month, day, hour, minute, second, micros @ ..] = padded;
-    let [month, day, hour, minute, second] = [month, day, hour, minute, second].map(u8::cast_signed);
-    let (year, micros) = (i16::from_le_bytes([year_low, year_high]), i32::from_le_bytes(micros));
-    jiff::civil::DateTime::new(year, month, day, hour, minute, second, micros.saturating_mul(1_000))
+#[inline(always)]
+fn decode<'a, T: Decode<'a, MySql>>(cell: MySqlValueRef<'a>) -> Result<T> {
+    T::decode(cell).map_err(undecodable)
 }

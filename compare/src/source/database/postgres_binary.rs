@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use jiff::{SignedDuration, Timestamp, civil};
+use jiff::{SignedDuration, Timestamp, civil, tz::Offset};
 
 use super::undecodable;
 use crate::{Decimal, Result, Type, Value};
@@ -68,73 +68,80 @@ impl Wire {
         })
     }
 
-    #[inline]
+    /// Each arm builds its value in place: moving one costs more than decoding it.
+    #[inline(always)]
     pub(super) fn decode(self, bytes: &[u8]) -> Result<Value<'_>> {
-        let value = match self {
-            Self::Text | Self::Json | Self::Other => str::from_utf8(bytes).ok().map(Value::from),
-            Self::Boolean => Some(Value::Boolean(bytes != [0])),
-            Self::Integer => integer(bytes).map(Value::from),
-            Self::Float4 => bytes.try_into().ok().map(|bytes| Value::float(f32::from_be_bytes(bytes))),
-            Self::Float8 => bytes.try_into().ok().map(|bytes| Value::float(f64::from_be_bytes(bytes))),
+        match self {
+            Self::Text | Self::Json | Self::Other => Ok(str::from_utf8(bytes).map_err(undecodable)?.into()),
+            Self::Boolean => Ok(Value::Boolean(bytes != [0])),
+            Self::Integer => Ok(integer(bytes)?.into()),
+            Self::Float4 => Ok(Value::float(f32::from_be_bytes(fixed(bytes)?))),
+            Self::Float8 => Ok(Value::float(f64::from_be_bytes(fixed(bytes)?))),
             Self::Numeric => numeric(bytes),
-            Self::Date => integer(bytes).and_then(date),
+            Self::Date => date(i32::from_be_bytes(fixed(bytes)?)),
             Self::Local | Self::Instant => {
-                integer(bytes).and_then(|micros| time(micros, matches!(self, Self::Local)))
+                time(i64::from_be_bytes(fixed(bytes)?), matches!(self, Self::Local))
             }
-            Self::Uuid => bytes.try_into().ok().map(|bytes| Value::uuid(u128::from_be_bytes(bytes))),
-            Self::Bytes => Some(Value::bytes(bytes)),
-        };
-        value.ok_or_else(|| undecodable("it is out of range"))
+            Self::Uuid => Ok(Value::uuid(u128::from_be_bytes(fixed(bytes)?))),
+            Self::Bytes => Ok(Value::bytes(bytes)),
+        }
     }
 }
 
-#[inline]
-fn integer(bytes: &[u8]) -> Option<i64> {
-    match bytes.len() {
-        2 => Some(i16::from_be_bytes(bytes.try_into().ok()?).into()),
-        4 => Some(i32::from_be_bytes(bytes.try_into().ok()?).into()),
-        _ => Some(i64::from_be_bytes(bytes.try_into().ok()?)),
-    }
+#[inline(always)]
+fn fixed<const N: usize>(bytes: &[u8]) -> Result<[u8; N]> {
+    bytes.try_into().map_err(undecodable)
+}
+
+#[inline(always)]
+fn integer(bytes: &[u8]) -> Result<i64> {
+    Ok(match bytes.len() {
+        2 => i16::from_be_bytes(fixed(bytes)?).into(),
+        4 => i32::from_be_bytes(fixed(bytes)?).into(),
+        _ => i64::from_be_bytes(fixed(bytes)?),
+    })
 }
 
 const EPOCH: civil::Date = civil::date(2000, 1, 1);
 
-fn date(days: i64) -> Option<Value<'static>> {
-    match i32::try_from(days).ok()? {
-        i32::MAX => Some("infinity".into()),
-        i32::MIN => Some("-infinity".into()),
-        _ => EPOCH.checked_add(SignedDuration::from_hours(24 * days)).ok().map(Value::Date),
+fn date(days: i32) -> Result<Value<'static>> {
+    match days {
+        i32::MAX => Ok("infinity".into()),
+        i32::MIN => Ok("-infinity".into()),
+        _ => EPOCH
+            .checked_add(SignedDuration::from_hours(24 * i64::from(days)))
+            .map(Value::Date)
+            .map_err(undecodable),
     }
 }
 
-#[inline]
-fn time(micros: i64, local: bool) -> Option<Value<'static>> {
+#[inline(always)]
+fn time(micros: i64, local: bool) -> Result<Value<'static>> {
     const EPOCH_MICROS: i64 = 946_684_800_000_000;
-    let civil = || {
-        civil::DateTime::from(EPOCH).checked_add(SignedDuration::from_micros(micros)).ok().map(Value::Local)
-    };
-    match micros {
-        i64::MAX => Some("infinity".into()),
-        i64::MIN => Some("-infinity".into()),
-        _ if local => civil(),
-        _ => Timestamp::from_microsecond(micros.checked_add(EPOCH_MICROS)?)
-            .ok()
-            .map(Value::Instant)
-            .or_else(civil),
+    match Timestamp::from_microsecond(micros.saturating_add(EPOCH_MICROS)) {
+        Ok(time) if local => Ok(Value::Local(Offset::UTC.to_datetime(time))),
+        Ok(time) => Ok(Value::Instant(time)),
+        Err(_) if micros == i64::MAX => Ok("infinity".into()),
+        Err(_) if micros == i64::MIN => Ok("-infinity".into()),
+        Err(_) => {
+            let time = civil::DateTime::from(EPOCH).checked_add(SignedDuration::from_micros(micros));
+            time.map(Value::Local).map_err(undecodable)
+        }
     }
 }
 
 /// A `numeric` is a count of digits, the weight of the first, a sign and the places, then digits in base 10,000.
-#[inline]
-fn numeric(bytes: &[u8]) -> Option<Value<'static>> {
-    let ([_, weight, sign, places], digits) = bytes.as_chunks::<2>().0.split_first_chunk()?;
+#[inline(always)]
+fn numeric(bytes: &[u8]) -> Result<Value<'static>> {
+    let ([_, weight, sign, places], digits) =
+        bytes.as_chunks::<2>().0.split_first_chunk().ok_or_else(|| undecodable("it is too short"))?;
     let (weight, places) = (i32::from(i16::from_be_bytes(*weight)), i32::from(u16::from_be_bytes(*places)));
     let negative = match u16::from_be_bytes(*sign) {
         0x0000 => false,
         0x4000 => true,
-        0xd000 => return Some("Infinity".into()),
-        0xf000 => return Some("-Infinity".into()),
-        _ => return Some("NaN".into()),
+        0xd000 => return Ok("Infinity".into()),
+        0xf000 => return Ok("-Infinity".into()),
+        _ => return Ok("NaN".into()),
     };
     let digit = |at: i32| {
         usize::try_from(at).ok().and_then(|at| digits.get(at)).map_or(0, |digit| u16::from_be_bytes(*digit))
@@ -144,12 +151,12 @@ fn numeric(bytes: &[u8]) -> Option<Value<'static>> {
 
     if last - first < 4 {
         let units = (first..=last).fold(0, |units, at| units * 10_000 + i64::from(digit(at)));
-        let units = units / [1, 10, 100, 1_000][surplus as usize];
-        return Some(Value::Number(Decimal::new(if negative { -units } else { units }.into(), places as u8)));
+        let units = (0..surplus).fold(units, |units, _| units / 10);
+        return Ok(Value::Number(Decimal::new(if negative { -units } else { units }.into(), places as u8)));
     }
     let mut text = String::from(if negative { "-" } else { "" });
     for at in first..=last {
-        write!(text, "{}{:04}", if at == weight + 1 { "." } else { "" }, digit(at)).ok()?;
+        write!(text, "{}{:04}", if at == weight + 1 { "." } else { "" }, digit(at)).map_err(undecodable)?;
     }
-    text[..text.len() - surplus as usize].parse().ok().map(Value::Number)
+    text[..text.len() - surplus as usize].parse().map(Value::Number)
 }

@@ -1,5 +1,7 @@
 //! The keys on which two sides disagree, with both sides' rows.
 
+mod json;
+
 use std::{fmt, ops::Range, sync::Arc};
 
 use crate::{
@@ -9,7 +11,6 @@ use crate::{
         plan::Planned,
         record::{self, Record},
     },
-    value::json,
 };
 
 /// One of the two sides.
@@ -89,7 +90,7 @@ impl<'a> Evidence<'a> {
     }
 }
 
-/// Some differences: a few thousand at most. They stay packed until they are looked at.
+/// Some differences: about a thousand at most. They stay packed until they are looked at.
 pub struct Batch {
     context: Arc<Context>,
     entries: Vec<Entry>,
@@ -132,7 +133,7 @@ impl Batch {
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.entries.len() >= 2048 || self.records.len() >= 256 << 10
+        self.entries.len() >= 1024 || self.records.len() >= 256 << 10
     }
 }
 
@@ -157,7 +158,7 @@ impl<'a> Difference<'a> {
 
     /// The key's fields and values.
     pub fn key(self) -> impl Iterator<Item = (&'a str, Value<'a>)> {
-        self.key_fields().map(|(field, value)| (field.name.as_str(), value))
+        named(&self.batch.context.plan.fields, self.packed_key())
     }
 
     /// For a mismatch, the fields that differ.
@@ -181,42 +182,8 @@ impl<'a> Difference<'a> {
         record::records(records).map(move |record| Found { context: &self.batch.context, hand, record })
     }
 
-    /// Appends the difference as one JSON object, in which every value is a string or null.
-    pub fn write_json(self, out: &mut String) {
-        out.extend(["{\"kind\":\"", self.kind().name(), "\",\"key\":"]);
-        write_object(self.key_fields(), out);
-        out.push_str(",\"fields\":[");
-        for (at, field) in self.differing().enumerate() {
-            out.extend([if at == 0 { "" } else { "," }, &field.json_name]);
-        }
-        out.push(']');
-        for hand in Hand::BOTH {
-            let prefix = [",\"left", ",\"right"][hand as usize];
-            out.extend([prefix, "\":"]);
-            match self.row(hand) {
-                Some(row) => row.write_json(prefix, ["_file\":", "_line\":"], out),
-                None => out.push_str("null"),
-            }
-            if self.count(hand) > 1 || self.kind() == Kind::Duplicate {
-                out.extend([prefix, "_count\":", itoa::Buffer::new().format(self.count(hand))]);
-            }
-            if self.kind() == Kind::Duplicate {
-                out.extend([prefix, "_rows\":["]);
-                for (at, row) in self.rows(hand).enumerate() {
-                    out.push_str(if at == 0 { "{\"values\":" } else { ",{\"values\":" });
-                    row.write_json(",\"", ["file\":", "line\":"], out);
-                    out.push('}');
-                }
-                out.push(']');
-            }
-        }
-        out.push('}');
-    }
-
-    fn key_fields(self) -> impl Iterator<Item = (&'a Planned, Value<'a>)> {
-        let key =
-            Record::first(&self.batch.records[self.entry.records[0].start..]).map_or(&[][..], |row| row.key);
-        self.batch.context.plan.fields.iter().zip(record::values(key).map(record::Packed::unpack))
+    fn packed_key(self) -> &'a [u8] {
+        Record::key_of(&self.batch.records[self.entry.records[0].start..])
     }
 
     fn differing(self) -> impl Iterator<Item = &'a Planned> {
@@ -243,7 +210,7 @@ pub struct Found<'a> {
 impl<'a> Found<'a> {
     /// The compared fields and their values, without the key.
     pub fn values(self) -> impl Iterator<Item = (&'a str, Value<'a>)> {
-        self.fields().map(|(field, value)| (field.name.as_str(), value))
+        named(self.fields(), self.packed_values())
     }
 
     /// One compared field's value.
@@ -253,41 +220,20 @@ impl<'a> Found<'a> {
 
     /// The file and the line, or the API and the record's number. A table's rows have no place.
     pub fn place(self) -> Option<(&'a str, u64)> {
-        self.context.places[self.hand as usize].find(self.record.place())
+        self.context.places[self.hand as usize]
+            .find(self.record.place())
+            .map(|(part, line)| (part.name.as_str(), line))
     }
 
-    fn fields(self) -> impl Iterator<Item = (&'a Planned, Value<'a>)> {
-        let (plan, values) = (&self.context.plan, &self.record.body[self.record.key.len()..]);
-        plan.fields[plan.keys..].iter().zip(record::values(values).map(record::Packed::unpack))
+    fn fields(self) -> &'a [Planned] {
+        &self.context.plan.fields[self.context.plan.keys..]
     }
 
-    fn write_json(self, prefix: &str, [file_label, line_label]: [&str; 2], out: &mut String) {
-        write_object(self.fields(), out);
-        if let Some((file, line)) = self.place() {
-            out.extend([prefix, file_label]);
-            json::write_string(file, out);
-            out.extend([prefix, line_label, itoa::Buffer::new().format(line)]);
-        }
+    fn packed_values(self) -> &'a [u8] {
+        &self.record.body[self.record.key.len()..]
     }
 }
 
-fn write_object<'a>(members: impl Iterator<Item = (&'a Planned, Value<'a>)>, out: &mut String) {
-    out.push('{');
-    for (at, (field, value)) in members.enumerate() {
-        if at > 0 {
-            out.push(',');
-        }
-        out.push_str(&field.json_name);
-        out.push(':');
-        match value {
-            Value::Null => out.push_str("null"),
-            Value::Text(text) => json::write_string(&text, out),
-            other => {
-                out.push('"');
-                other.write(out);
-                out.push('"');
-            }
-        }
-    }
-    out.push('}');
+fn named<'a>(fields: &'a [Planned], values: &'a [u8]) -> impl Iterator<Item = (&'a str, Value<'a>)> {
+    fields.iter().map(|field| field.name.as_str()).zip(record::values(values).map(record::Packed::unpack))
 }
