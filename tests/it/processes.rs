@@ -22,7 +22,9 @@ async fn a_leader_paused_past_its_lease_never_moves_the_cursor_back() {
             CREATE FUNCTION note() RETURNS trigger SECURITY DEFINER LANGUAGE plpgsql AS
                 'BEGIN INSERT INTO steps_back DEFAULT VALUES; RETURN NULL; END';
             CREATE TRIGGER note AFTER UPDATE ON evenkeel_subscriptions FOR EACH ROW
-                WHEN ((NEW.done_seq, NEW.last_seq) < (OLD.done_seq, OLD.last_seq)) EXECUTE FUNCTION note()",
+                WHEN (NEW.done_seq < OLD.done_seq
+                      OR NEW.done_snapshot::text = OLD.done_snapshot::text AND NEW.last_seq < OLD.last_seq)
+                EXECUTE FUNCTION note()",
     )
     .await;
     let config = topic.section() + &db.consumer_section(&topic.name, &topic.name);

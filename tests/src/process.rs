@@ -71,7 +71,8 @@ impl Process {
     pub async fn terminate(&mut self) {
         self.signal("TERM");
         let ended = tokio::time::timeout(Duration::from_secs(10), self.child.wait()).await;
-        assert!(ended.expect("it did not exit within 10 s").unwrap().success());
+        let status = ended.expect("it did not exit within 10 s").unwrap();
+ assert!(status.success(), "{status}");
     }
 
     pub async fn exit(&mut self) -> ExitStatus {

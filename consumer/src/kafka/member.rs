@@ -103,6 +103,7 @@ impl Member {
                     polled.poll(Duration::from_millis(20));
                 }
             }
+            drop(polled);
             let _ = has_left.send(());
         };
         let thread = std::thread::Builder::new().name("kafka-member".into()).spawn(poll);

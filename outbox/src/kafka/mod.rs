@@ -107,6 +107,8 @@ impl Kafka {
         fixed: &[(&str, &str)],
         role: R,
     ) -> Result<C> {
+        // Started by librdkafka, OpenSSL would free its state at exit, under client threads that still run.
+        openssl_sys::init();
         let common = [
             ("bootstrap.servers", self.brokers.as_str()),
             ("client.id", "evenkeel"),
