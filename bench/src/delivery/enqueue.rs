@@ -1,12 +1,13 @@
 //! What an enqueue costs the business transaction.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use evenkeel_outbox::Outbox;
 use evenkeel_store::Dialect;
-use futures_util::future::try_join_all;
 use sqlx::{Executor, PgPool};
+use tokio::task::JoinSet;
 
 use super::program;
 use super::testbed::{Testbed, pool};
@@ -39,7 +40,7 @@ pub(super) enum Enqueue {
 impl Enqueue {
     pub(super) async fn run(self, testbed: &mut Testbed) -> Result<Figures> {
         let messages = testbed.scaled(TRANSACTIONS);
-        let workload = Workload::new(Shape { messages, ..Shape::STANDARD }, &["orders".into()]);
+        let workload = Arc::new(Workload::new(Shape { messages, ..Shape::STANDARD }, &["orders".into()]));
         let url = testbed.database(Dialect::Postgres).await?;
         program::migrate(&url)?;
         let pool = pool(&url, WRITERS as u32).await?;
@@ -47,7 +48,8 @@ impl Enqueue {
         testbed.settle().await?;
 
         let start = Instant::now();
-        try_join_all((0..WRITERS).map(|writer| self.place_orders(&pool, &workload, writer))).await?;
+        let writers = (0..WRITERS).map(|writer| self.place_orders(pool.clone(), workload.clone(), writer));
+        JoinSet::from_iter(writers).join_all().await.into_iter().collect::<Result<()>>()?;
         let elapsed = start.elapsed();
 
         let count = "SELECT (SELECT count(*) FROM plain_outbox) + (SELECT count(*) FROM evenkeel_outbox)";
@@ -56,7 +58,7 @@ impl Enqueue {
         Ok(vec![("transactions/s", messages as f64 / elapsed.as_secs_f64())])
     }
 
-    async fn place_orders(self, pool: &PgPool, workload: &Workload, writer: usize) -> Result<()> {
+    async fn place_orders(self, pool: PgPool, workload: Arc<Workload>, writer: usize) -> Result<()> {
         for number in (writer..workload.messages).step_by(WRITERS) {
             let Message { topic, key, payload } = workload.message(number);
             let mut tx = pool.begin().await?;
