@@ -15,7 +15,7 @@ pub(crate) const CURRENCIES: usize = 1_000;
 /// An archive may unpack to this many times its size...
 pub(crate) const UNPACK_RATIO: u64 = 200;
 /// ...or to this many bytes, if that is more.
-pub(crate) const UNPACK_FLOOR: u64 = 256 << 20;
+pub(crate) const UNPACK_FLOOR: u64 = 32 << 20;
 /// Archives within archives.
 pub(crate) const ARCHIVE_DEPTH: usize = 3;
 /// Bytes in one HTTP response, unpacked.

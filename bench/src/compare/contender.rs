@@ -4,7 +4,7 @@ use std::{
     env,
     fs::{self, File},
     hash::{BuildHasher, RandomState},
-    io::{BufRead, BufReader},
+    io::{self, BufRead, BufReader},
     process::Command,
     time::Instant,
 };
@@ -91,6 +91,12 @@ impl Contender {
     pub(super) fn measure(&self, command: &mut Command, stage: &Stage) -> Result<Figures> {
         let (output, errors) = (stage.folder.join("output"), stage.folder.join("errors"));
         command.current_dir(&stage.folder).stdout(File::create(&output)?).stderr(File::create(&errors)?);
+        // Every run starts with its files in the page cache.
+        for (data, place) in self.sides {
+            if let Place::File(layout) = place {
+                io::copy(&mut File::open(stage.folder.join(data.file_name(layout)))?, &mut io::sink())?;
+            }
+        }
         let start = Instant::now();
         let used = command.spawn().context("it cannot be started")?.wait4()?;
         let elapsed = start.elapsed();

@@ -45,6 +45,16 @@ impl Data {
             .to_lowercase()
     }
 
+    pub(super) fn file_name(self, layout: Layout) -> String {
+        self.name()
+            + match layout {
+                Layout::Csv => ".csv",
+                Layout::Quoted => ".quoted.csv",
+                Layout::Gzip => ".csv.gz",
+                Layout::JsonLines => ".jsonl",
+            }
+    }
+
     /// The keys on which it differs from the left.
     pub(super) fn differing_keys(self) -> impl Iterator<Item = String> {
         let differs = move |number: &u64| self.version == Version::Raised || self.fault(*number).is_some();

@@ -101,14 +101,7 @@ impl Stage {
     }
 
     fn file(&self, data: Data, layout: Layout) -> Result<String> {
-        let extension = match layout {
-            Layout::Csv => "csv",
-            Layout::Quoted => "quoted.csv",
-            Layout::Gzip => "csv.gz",
-            Layout::JsonLines => "jsonl",
-        };
-        let (path, unfinished) =
-            (self.folder.join(data.name()).with_extension(extension), self.folder.join("unfinished"));
+        let (path, unfinished) = (self.folder.join(data.file_name(layout)), self.folder.join("unfinished"));
         if !path.exists() {
             let mut out = BufWriter::new(File::create(&unfinished)?);
             data.write(layout, &mut out)?;
@@ -121,7 +114,7 @@ impl Stage {
             }
             fs::rename(&unfinished, &path)?;
         }
-        Ok(path.strip_prefix(&self.folder)?.display().to_string())
+        Ok(data.file_name(layout))
     }
 }
 

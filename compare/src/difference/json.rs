@@ -32,16 +32,20 @@ impl Difference<'_> {
             out.push_str(&field.json_name);
         }
         out.push(']');
-        for (hand, names) in [(Hand::Left, &LEFT), (Hand::Right, &RIGHT)] {
-            match self.row(hand) {
-                Some(row) => row.write_json(names, out),
-                None => out.extend([names.values, "null"]),
-            }
-            if self.count(hand) > 1 || self.kind() == Kind::Duplicate {
-                self.write_several(hand, out);
-            }
-        }
+        self.write_side(Hand::Left, &LEFT, out);
+        self.write_side(Hand::Right, &RIGHT, out);
         out.push('}');
+    }
+
+    #[inline(always)]
+    fn write_side(self, hand: Hand, names: &Names, out: &mut String) {
+        match self.row(hand) {
+            Some(row) => row.write_json(names, out),
+            None => out.extend([names.values, "null"]),
+        }
+        if self.count(hand) > 1 || self.kind() == Kind::Duplicate {
+            self.write_several(hand, out);
+        }
     }
 
     fn write_several(self, hand: Hand, out: &mut String) {

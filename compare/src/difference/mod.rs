@@ -73,7 +73,6 @@ impl fmt::Display for Kind {
 }
 
 /// What one side has under a key.
-#[derive(Clone, Copy)]
 pub(crate) struct Evidence<'a> {
     pub records: &'a [u8],
     pub count: u64,
@@ -82,7 +81,11 @@ pub(crate) struct Evidence<'a> {
 }
 
 impl<'a> Evidence<'a> {
-    pub(crate) const NONE: Self = Self::one(&[], 0);
+    /// The values of the first record, if there is one.
+    #[inline(always)]
+    pub(crate) fn body(&self) -> &'a [u8] {
+        Record::first(self.records).map_or(&[], |first| first.body)
+    }
 
     /// One record, which stands for `count` rows.
     pub(crate) const fn one(records: &'a [u8], count: u64) -> Self {
@@ -115,7 +118,9 @@ impl Batch {
         Self { context, entries: Vec::new(), fields: Vec::new(), records: Vec::new() }
     }
 
-    pub(crate) fn push(&mut self, kind: Kind, fields: &[usize], evidence: [Evidence<'_>; 2]) {
+    #[inline(always)]
+    pub(crate) fn push(&mut self, kind: Kind, fields: &[usize], left: &Evidence<'_>, right: &Evidence<'_>) {
+        #[inline(always)]
         fn append<T: Copy>(all: &mut Vec<T>, more: &[T]) -> Range<usize> {
             all.extend_from_slice(more);
             all.len() - more.len()..all.len()
@@ -123,8 +128,8 @@ impl Batch {
         self.entries.push(Entry {
             kind,
             fields: append(&mut self.fields, fields),
-            records: evidence.map(|side| append(&mut self.records, side.records)),
-            counts: evidence.map(|side| side.count),
+            records: [append(&mut self.records, left.records), append(&mut self.records, right.records)],
+            counts: [left.count, right.count],
         });
     }
 

@@ -15,12 +15,7 @@ use super::{
     partition::{Partitions, Space},
     record::{self, Record},
 };
-use crate::{
-    Batch, Hand, Kind, Result,
-    difference::Evidence,
-    summary::Tally,
-    totals::{Cause, Ledger},
-};
+use crate::{Batch, Hand, Kind, Result, difference::Evidence, summary::Tally, totals::Cause};
 
 /// A pair of partitions that is larger is split first, so that its table stays in the processor's cache.
 const JOIN_BYTES: usize = 4 << 20;
@@ -48,6 +43,18 @@ enum Rows {
     Twin(u64),
     /// The position of a group.
     Many(usize),
+}
+
+impl Rows {
+    #[inline(always)]
+    fn evidence<'a>(self, records: &'a [u8], groups: &'a [Group]) -> Evidence<'a> {
+        match self {
+            Self::One(at) => Evidence::one(Record::first(&records[at..]).map_or(&[], |one| one.bytes), 1),
+            Self::Many(at) => groups[at].evidence(),
+            // A key with a twin is equal, and is not judged.
+            Self::None | Self::Twin(_) => Evidence::one(&[], 0),
+        }
+    }
 }
 
 impl<'a> Join<'a> {
@@ -179,46 +186,36 @@ struct Judge<'a> {
 
 impl Judge<'_> {
     fn key(&mut self, rows: [Rows; 2], records: &[u8], groups: &[Group]) -> Result<()> {
-        let evidence = rows.map(|rows| match rows {
-            Rows::One(at) => {
-                Record::first(&records[at..]).map_or(Evidence::NONE, |one| Evidence::one(one.bytes, 1))
-            }
-            Rows::Many(at) => groups[at].evidence(),
-            // A twin's left is a single row, and such keys do not come here.
-            Rows::None | Rows::Twin(_) => Evidence::NONE,
-        });
+        let (left, right) = (rows[0].evidence(records, groups), rows[1].evidence(records, groups));
         self.differing.clear();
-        let cause = match evidence.map(|side| Record::first(side.records)) {
-            _ if evidence.iter().any(|side| side.repeated) => Cause::Difference(Kind::Duplicate),
-            [Some(left), Some(right)] => self.compare(left, right),
-            [Some(_), None] => Cause::Difference(Kind::OnlyLeft),
-            [None, _] => Cause::Difference(Kind::OnlyRight),
+        let cause = match (left.count, right.count) {
+            _ if left.repeated || right.repeated => Cause::Difference(Kind::Duplicate),
+            (_, 0) => Cause::Difference(Kind::OnlyLeft),
+            (0, _) => Cause::Difference(Kind::OnlyRight),
+            _ => self.compare(left.body(), right.body()),
         };
         self.tally.counts.add(cause);
+        if cause == Cause::Equal {
+            return Ok(());
+        }
 
-        if cause != Cause::Equal {
-            for ((hand, rows), side) in Hand::BOTH.into_iter().zip(rows).zip(evidence) {
-                let ledger: &mut Ledger = self.tally.explained.of(cause, hand);
-                match (rows, Record::first(side.records)) {
-                    (Rows::Many(at), _) => ledger.merge(&groups[at].ledger),
-                    (_, Some(one)) => ledger.count(&self.context.plan, one.body)?,
-                    (_, None) => {}
-                }
+        for (hand, side) in [(Hand::Left, &left), (Hand::Right, &right)] {
+            let ledger = self.tally.explained.of(cause, hand);
+            match rows[hand as usize] {
+                Rows::Many(at) => ledger.merge(&groups[at].ledger),
+                _ => ledger.count(&self.context.plan, side.body())?,
             }
         }
         if let Cause::Difference(kind) = cause {
-            self.batch.push(kind, &self.differing, evidence);
-            if self.batch.is_full() {
-                self.flush()?;
-            }
+            self.batch.push(kind, &self.differing, &left, &right);
         }
-        Ok(())
+        if self.batch.is_full() { self.flush() } else { Ok(()) }
     }
 
-    fn compare(&mut self, left: Record<'_>, right: Record<'_>) -> Cause {
+    fn compare(&mut self, left: &[u8], right: &[u8]) -> Cause {
         let (plan, mut cause) = (&self.context.plan, Cause::Equal);
-        let mut theirs = record::values(right.body);
-        for (at, left) in record::values(left.body).enumerate() {
+        let mut theirs = record::values(right);
+        for (at, left) in record::values(left).enumerate() {
             let Some(right) = theirs.next().filter(|right| *right != left) else { continue };
             match closely(&plan.fields[at], self.context.time_digits[at], left, right) {
                 Agreement::Equal => {}

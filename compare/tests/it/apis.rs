@@ -122,7 +122,7 @@ fn retry_after_is_honoured_and_a_hung_request_is_repeated() {
 fn a_list_that_cannot_be_read_whole_fails_and_shows_no_token() {
     let elsewhere = Server::start(|_, _| ok("[]"));
     let cases = [
-        ("503 Service Unavailable".to_owned(), "", "retries = 1", "after 2 tries"),
+        ("503 Service Unavailable".to_owned(), "", "retries = 1", "on try 2"),
         ("429 Slow Down\r\nRetry-After: Fri, 31 Dec 2100 00:00:00 GMT".into(), "", "", "as it asks"),
         ("401 Unauthorized".into(), "", "", "`headers`"),
         ("404 Not Found".into(), "", "", "404"),
@@ -139,7 +139,10 @@ fn a_list_that_cannot_be_read_whole_fails_and_shows_no_token() {
             preview(&Server::start(move |_, _| (head.clone(), body.into())).side(settings)).unwrap_err();
         assert_names(&error, &["/list, page", cause]);
         assert!(!error.to_string().contains("hunter2"), "{error}");
-        assert_eq!(error.kind() == ErrorKind::Unavailable, cause.contains("tries") || cause.contains("asks"));
+        assert_eq!(
+            error.kind() == ErrorKind::Unavailable,
+            cause.contains("on try") || cause.contains("asks")
+        );
     }
     assert_eq!(elsewhere.requests().len(), 0);
 }

@@ -23,11 +23,10 @@ const BUFFER: usize = 128 << 10;
 pub(super) fn open(path: &Path, reading: Reading<'_>, sink: &mut dyn Sink) -> Result<()> {
     let file = File::open(path).map_err(|error| reading.failed(error))?;
     let metadata = file.metadata().map_err(|error| reading.failed(error))?;
-    let allowance = Allowance { packed: metadata.len().into(), unpacked: 0.into(), reading };
+    let allowance = Allowance { packed: 0.into(), unpacked: 0.into(), reading };
     let counted = Watched(&file, |count| {
         reading.request.gauge.done.fetch_add(count, Relaxed);
-        // A pipe has no length, so what has come through it stands in.
-        allowance.packed.update(|packed| if metadata.is_file() { packed } else { packed + count });
+        allowance.packed.update(|packed| packed + count);
         Ok(())
     });
     stream(reading, counted, metadata.is_file().then_some(&file), &allowance, 0, sink)
@@ -35,6 +34,7 @@ pub(super) fn open(path: &Path, reading: Reading<'_>, sink: &mut dyn Sink) -> Re
 
 /// How much one file on disk may unpack to, through all its layers.
 struct Allowance<'a> {
+    /// The bytes read so far, so that a stream is refused as soon as it swells, or all of a ZIP archive's.
     packed: Cell<u64>,
     unpacked: Cell<u64>,
     reading: Reading<'a>,
@@ -90,7 +90,10 @@ fn stream(
             stream(reading, unpacked, None, allowance, depth + 1, sink)
         }
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => match file {
-            Some(file) => zip(reading, file, allowance, depth, sink),
+            Some(file) => {
+                allowance.packed.set(file.metadata().map_err(|error| reading.failed(error))?.len());
+                zip(reading, file, allowance, depth, sink)
+            }
             None => {
                 let copy =
                     tempfile::tempfile().and_then(|mut copy| io::copy(&mut bytes, &mut copy).map(|_| copy));

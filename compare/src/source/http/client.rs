@@ -82,7 +82,7 @@ impl Client {
             match (self.retries.delay(failures), wait.unwrap_or_default()) {
                 (None, _) => {
                     return Err(Error::unavailable(format!(
-                        "{cause}, after {failures} tries; try again later"
+                        "{cause} on try {failures}, the last; try again later"
                     )));
                 }
                 (_, wait) if wait > self.retries.max_delay => {
@@ -107,6 +107,16 @@ impl Client {
             // These messages may repeat the URL, and a token with it.
             Err(ureq::Error::BadUri(_) | ureq::Error::Http(_)) => {
                 return Err(invalid!("the URL is malformed"));
+            }
+            Err(ureq::Error::Io(error))
+                if error
+                    .get_ref()
+                    .and_then(|cause| cause.downcast_ref())
+                    .is_some_and(|cause| matches!(cause, rustls::Error::InvalidCertificate(_))) =>
+            {
+                return Err(invalid!(
+                    "{error}; if a private authority signed it, name that one's certificate in SSL_CERT_FILE"
+                ));
             }
             Err(error) => return failed(format!("the request failed ({error})")),
         };
