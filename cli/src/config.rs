@@ -51,7 +51,11 @@ fn expand(mut rest: &str) -> Result<String> {
 
 /// A deserialiser's error on one line, with the nearest name in place of one that is unknown.
 pub(crate) fn explain(error: &toml::de::Error) -> String {
-    let text = error.to_string().trim().replace('\n', " ");
+    let mut text = error.to_string().trim().replace('\n', " ");
+    // Text in the wrong place may be a URL or a password.
+    if let Some((_, rest)) = text.strip_prefix("invalid type: string").and_then(|rest| rest.rsplit_once("\", expected ")) {
+        text = format!("found text, expected {rest}");
+    }
     let mut names = error.message().split('`').skip(1).step_by(2);
     let nearest = names.next().filter(|_| text.starts_with("unknown ")).and_then(|unknown| {
         let likeness = |name: &&str| (strsim::jaro_winkler(&unknown.to_lowercase(), name) * 1000.0) as u32;

@@ -22,6 +22,9 @@ use services::Parts;
 use settings::Settings;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Keeps services and their databases eventually consistent
 #[derive(Parser)]
 #[command(name = "evenkeel", version)]

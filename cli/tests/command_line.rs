@@ -72,6 +72,7 @@ fn bad_settings_are_named_and_their_secrets_are_not() {
         (&format!("{consumer}args = ['body']"), "unknown argument \"body\""),
         (&format!("{consumer}timeout = 'soon'"), "not a length of time"),
         (&consumer.replace("orders", "my orders"), "not a valid topic name"),
+        ("database = 'postgres://app:hunter2@db'", "found text, expected"),
         ("[database]\nurl = '${NOT_SET}'", "NOT_SET is not set"),
         ("[database]\nurl = 'postgres://app:hunter2@db", "line 2"),
         ("[database]\nurl = 'oracle://app:hunter2@db'", "starts with postgres://"),

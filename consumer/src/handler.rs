@@ -28,7 +28,7 @@ where
 }
 
 /// A failure, with the index of its message if it is known which of those in the call caused it.
-pub(crate) type Called = Result<(), (Option<usize>, Failure)>;
+pub(crate) type Called<T = ()> = Result<T, (Option<usize>, Failure)>;
 type Erased = dyn for<'c> Fn(&'c [&'c Received], Connection<'c>) -> BoxFuture<'c, Called> + Send + Sync;
 
 #[derive(Clone)]
@@ -55,7 +55,7 @@ impl Route {
         topic: &str,
         event_type: Option<&str>,
         batched: bool,
-        argument: fn(&[&Received]) -> Result<A, (Option<usize>, Failure)>,
+        argument: fn(&[&Received]) -> Called<A>,
         handler: impl for<'c> Handler<'c, A, DB::Connection>,
     ) -> Self {
         Self::new(topic, event_type, batched, move |messages, connection| {
@@ -69,11 +69,11 @@ impl Route {
     }
 }
 
-pub(crate) fn one<T: FromReceived>(messages: &[&Received]) -> Result<T, (Option<usize>, Failure)> {
+pub(crate) fn one<T: FromReceived>(messages: &[&Received]) -> Called<T> {
     T::from_received(messages[0]).map_err(|failure| (None, failure))
 }
 
-pub(crate) fn many<T: FromReceived>(messages: &[&Received]) -> Result<Vec<T>, (Option<usize>, Failure)> {
+pub(crate) fn many<T: FromReceived>(messages: &[&Received]) -> Called<Vec<T>> {
     let decode = |(index, message)| T::from_received(message).map_err(|failure| (Some(index), failure));
     messages.iter().copied().enumerate().map(decode).collect()
 }

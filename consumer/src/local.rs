@@ -11,7 +11,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use crate::{
     Consumer, Received,
     consumer::Setup,
-    lanes::{Feed, Lanes},
+    lanes::{Arrival, Feed, Lanes},
     received::Headers,
 };
 
@@ -99,7 +99,7 @@ impl Local {
             let theirs = messages.iter().filter(|message| topics.contains(message.topic()));
             let messages: Vec<_> = (running.next_offset..)
                 .zip(theirs)
-                .map(|(offset, message)| (0, offset, message.clone()))
+                .map(|(offset, message)| Arrival { part: 0, offset, stamp: 0, message: message.clone() })
                 .collect();
             running.next_offset += messages.len() as i64;
             let (sender, (settled, done)) = (running.feed.clone(), oneshot::channel());

@@ -42,6 +42,8 @@ struct Partition {
 struct Progress {
     unfinished: BTreeSet<i64>,
     next: i64,
+    /// The highest of Kafka's timestamps so far.
+    latest_stamp: i64,
     unclean_starts: i64,
     /// Set while messages are stored before they run, with the arrival of the first.
     careful: Option<Option<Instant>>,
@@ -67,7 +69,8 @@ impl Partitions {
             .if_absent()
             .execute(tx)
             .await?;
-        let select = sql("SELECT part, epoch, next_offset, unclean_starts, holder FROM evenkeel_offsets
+        let select =
+            sql("SELECT part, epoch, next_offset, unclean_starts, holder, latest_stamp FROM evenkeel_offsets
                           WHERE consumer = $1 AND part = ANY($2) ORDER BY part {for update}");
         let (mut found, mut crashed) = (HashMap::new(), Vec::new());
         for row in select.bind(consumer).bind(Value::list(names)).rows(tx).await? {
@@ -77,8 +80,13 @@ impl Partitions {
             let next = row.get::<Option<i64>>(2)?.unwrap_or(NO_OFFSET);
             let unclean_starts = row.get::<i64>(3)? + i64::from(unclean);
             let careful = (unclean_starts >= SUSPICIOUS_STARTS).then_some(None);
-            let progress =
-                Mutex::new(Progress { unfinished: BTreeSet::new(), next, unclean_starts, careful });
+            let progress = Mutex::new(Progress {
+                unfinished: BTreeSet::new(),
+                next,
+                latest_stamp: row.get(5)?,
+                unclean_starts,
+                careful,
+            });
             found.insert(
                 name.clone(),
                 Partition { name, epoch: row.get::<i64>(1)? + 1, saved: next.into(), progress },
@@ -110,11 +118,17 @@ impl Partitions {
         Some(self.all[part].saved.load(Ordering::Acquire)).filter(|offset| *offset != NO_OFFSET)
     }
 
+    /// No record before the stored offset had a later timestamp than this.
+    #[cfg(feature = "kafka")]
+    pub(crate) fn latest_stamp(&self, part: usize) -> i64 {
+        self.all[part].progress().latest_stamp
+    }
+
     /// Notes a message's arrival. Returns whether to store it before it runs, so that a crash can be traced to it.
-    pub(crate) fn arrive(&self, part: usize, offset: i64) -> bool {
+    pub(crate) fn arrive(&self, part: usize, offset: i64, stamp: i64) -> bool {
         let mut progress = self.all[part].progress();
         progress.unfinished.insert(offset);
-        progress.next = offset + 1;
+        (progress.next, progress.latest_stamp) = (offset + 1, progress.latest_stamp.max(stamp));
         progress
             .careful
             .as_mut()
@@ -192,7 +206,8 @@ impl Partitions {
         let mut session = setup.database.session().await?;
         let mut tx = session.begin().await?;
         for (partition, saved, offset, unclean_starts) in &changed {
-            let update = sql("UPDATE evenkeel_offsets SET next_offset = nullif($5, -1), unclean_starts = $6, holder = $7
+            let update = sql("UPDATE evenkeel_offsets SET next_offset = nullif($5, -1), unclean_starts = $6, holder = $7,
+                                  latest_stamp = $8
                               WHERE consumer = $1 AND part = $2 AND epoch = $3 AND coalesce(next_offset, -1) >= $4")
             .bind(&self.consumer)
             .bind(&partition.name)
@@ -200,7 +215,7 @@ impl Partitions {
             .bind(*saved)
             .bind(*offset)
             .bind(*unclean_starts)
-            .bind((!release).then_some(&setup.holder));
+            .bind((!release).then_some(&setup.holder)).bind(partition.progress().latest_stamp);
             if update.execute(&mut tx).await? != 1 {
                 return Err(fenced(&partition.name));
             }

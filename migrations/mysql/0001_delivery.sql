@@ -110,6 +110,7 @@ CREATE TABLE IF NOT EXISTS evenkeel_offsets (
     epoch          BIGINT NOT NULL DEFAULT 0,
     holder         VARCHAR(255),
     next_offset    BIGINT,
+    latest_stamp   BIGINT NOT NULL DEFAULT 0,
     unclean_starts BIGINT NOT NULL DEFAULT 0,
     PRIMARY KEY (consumer, part)
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;

@@ -1,29 +1,28 @@
--- A ULID: the millisecond, the microsecond within it, and 56 random bits.
+-- A ULID: the millisecond, the microsecond within it, and 48 random bits.
+-- The sum spreads the millisecond from five bits a digit to six, so that base64 does the rest.
 CREATE FUNCTION evenkeel_ulid() RETURNS text LANGUAGE plpgsql VOLATILE AS $$
 DECLARE
-    digits CONSTANT bytea := '0123456789ABCDEFGHJKMNPQRSTVWXYZ';
     micros CONSTANT bigint := date_part('epoch', clock_timestamp()) * 1000000;
-    rest bigint := micros / 1000 * 1024 + micros % 1000;
-    id bytea := '';
+    ms CONSTANT bigint := micros / 1000;
 BEGIN
-    FOR place IN 1..12 LOOP
-        id := substr(digits, (rest & 31)::int + 1, 1) || id;
-        rest := rest >> 5;
-    END LOOP;
-    RETURN encode(id, 'escape') || upper(encode(substr(uuid_send(gen_random_uuid()), 10), 'hex') COLLATE "C");
+    RETURN translate(
+               left(encode(int8send(ms + (ms >> 5 << 5) + (ms >> 10 << 11) + (ms >> 15 << 17) + (ms >> 20 << 23)
+                   + (ms >> 25 << 29) + (ms >> 30 << 35) + (ms >> 35 << 41) + (ms >> 40 << 47) + (ms >> 45 << 53)
+                   << 4), 'base64'), 10),
+               'ABCDEFGHIJKLMNOPQRSTUVWXYZabcdef', '0123456789ABCDEFGHJKMNPQRSTVWXYZ')
+        || upper(to_hex(4096 + micros % 1000) || right(gen_random_uuid()::text, 12) COLLATE "C");
 END
 $$;
 
 -- The partition that takes new rows. Every writer reads it.
 CREATE SEQUENCE evenkeel_outbox_slot MINVALUE 0 MAXVALUE 3;
-SELECT setval('evenkeel_outbox_slot', 0);
 GRANT SELECT ON evenkeel_outbox_slot TO PUBLIC;
 
 -- The log. No row is ever updated; retention empties the partitions in turn.
 CREATE TABLE evenkeel_outbox (
     seq          bigint GENERATED ALWAYS AS IDENTITY (SEQUENCE NAME evenkeel_outbox_seq CACHE 1),
     txid         xid8 NOT NULL DEFAULT pg_current_xact_id(),
-    slot         bigint NOT NULL DEFAULT pg_sequence_last_value('evenkeel_outbox_slot'),
+    slot         bigint NOT NULL DEFAULT coalesce(pg_sequence_last_value('evenkeel_outbox_slot'), 0),
     created_at   timestamptz NOT NULL DEFAULT clock_timestamp(),
     deliver_at   timestamptz,
     replay_of    bigint,
@@ -137,6 +136,7 @@ CREATE TABLE evenkeel_offsets (
     epoch          bigint NOT NULL DEFAULT 0,
     holder         text,
     next_offset    bigint,
+    latest_stamp   bigint NOT NULL DEFAULT 0,
     unclean_starts bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (consumer, part),
     UNIQUE (consumer, part, epoch)

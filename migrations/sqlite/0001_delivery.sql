@@ -106,6 +106,7 @@ CREATE TABLE evenkeel_offsets (
     epoch          INTEGER NOT NULL DEFAULT 0,
     holder         TEXT,
     next_offset    INTEGER,
+    latest_stamp   INTEGER NOT NULL DEFAULT 0,
     unclean_starts INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (consumer, part)
 );

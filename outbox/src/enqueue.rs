@@ -119,4 +119,5 @@ pub(crate) fn append<'a>(dialect: Dialect, records: &[Record<'a>]) -> Insert<'a>
         .column("content_type", records.clone().map(|record| record.content_type))
         .converted("headers", json, records.clone().map(|record| record.headers))
         .converted("deliver_at", instant, records.map(|record| record.deliver_at))
+        .without_nulls()
 }

@@ -21,17 +21,13 @@ impl Walk {
     async fn new(filter: &Filter, status: Status, session: &mut Session) -> Result<Self> {
         let until = sql("SELECT max(seq) FROM evenkeel_outbox").row(session).await?.get::<Option<i64>>(0)?;
         let filter = Filter { status: Some(status), ..filter.clone() };
-        Ok(Self {
-            filter,
-            pages: Pages::new(log::source(session).await?),
-            after: 0,
-            until: until.unwrap_or(0),
-        })
+        let after = filter.lowest_seq(session).await? - 1;
+        Ok(Self { filter, pages: Pages::new(log::source(session).await?), after, until: until.unwrap_or(0) })
     }
 
     async fn next(&mut self, session: &mut Session) -> Result<Option<Records>> {
         let mut page = self.pages.start();
-        let Some(select) = self.filter.in_log("seq", session).await? else { return Ok(None) };
+        let Some(select) = self.filter.in_log("seq") else { return Ok(None) };
         let select = select.and("seq > ?", Some(self.after)).and("seq <= ?", Some(self.until));
         let seqs: Vec<i64> =
             select.push(&format!("ORDER BY seq LIMIT {}", page.room())).column(session).await?;

@@ -165,26 +165,29 @@ impl Filter {
     }
 
     /// Selects from the matching messages that are only in the log, if that status can be among them.
-    pub(crate) async fn in_log(&self, columns: &str, on: &mut impl Executor) -> Result<Option<Sql<'_>>> {
-        let Some(status) = self.status.map_or(Some("TRUE"), Status::in_log) else { return Ok(None) };
-        let unpassed = matches!(self.status, Some(Status::Pending | Status::Scheduled));
-        let first = if unpassed && self.id.is_none() { Some(log::first_unpassed(on).await?) } else { None };
+    pub(crate) fn in_log(&self, columns: &str) -> Option<Sql<'_>> {
+        let status = self.status.map_or(Some("TRUE"), Status::in_log)?;
         // A scalar subquery, so that no planner turns it into a join over all held messages.
         let select = sql(format!(
             "SELECT {columns} FROM evenkeel_logged l
              WHERE {status} AND replay_of IS NULL
                AND (SELECT 1 FROM evenkeel_held h WHERE h.log_seq = l.seq LIMIT 1) IS NULL"
         ));
-        Ok(Some(
+        Some(
             select
-                .and("seq >= ?", first)
                 .and("id = ?", self.id.as_ref())
                 .and("topic = ?", self.topic.as_ref())
                 .and("message_key = ?", self.key.as_ref())
                 .and("created_at >= ?", self.since)
                 .and("created_at < ?", self.until)
                 .patient(),
-        ))
+        )
+    }
+
+    /// A `seq` below which nothing matches, where that saves reading the whole log. Ask once for all pages.
+    pub(crate) async fn lowest_seq(&self, on: &mut impl Executor) -> Result<i64> {
+        let unpassed = matches!(self.status, Some(Status::Pending | Status::Scheduled));
+        if unpassed && self.id.is_none() { log::first_unpassed(on, i64::MAX).await } else { Ok(0) }
     }
 }
 
@@ -233,8 +236,12 @@ impl Messages {
         let mut found = Vec::new();
         // The log comes first: a message that is set aside between the two reads is then found twice, not missed.
         let columns = "id, topic, message_key, event_type, created_at, deliver_at, passed, seq";
-        if let Some(select) = filter.in_log(columns, &mut session).await? {
-            let page = select.and("seq < ?", before).push(&format!("ORDER BY seq DESC LIMIT {limit}"));
+        if let Some(select) = filter.in_log(columns) {
+            let lowest = if before.is_none() { filter.lowest_seq(&mut session).await? } else { 0 };
+            let page = select
+                .and("seq >= ?", Some(lowest).filter(|seq| *seq > 0))
+                .and("seq < ?", before)
+                .push(&format!("ORDER BY seq DESC LIMIT {limit}"));
             found = page.rows(&mut session).await?.iter().map(logged).collect::<Result<_>>()?;
         }
         if let Some(selection) = filter.set_aside() {
@@ -288,7 +295,7 @@ impl Messages {
     /// Counts what is not delivered.
     pub async fn backlog(&self) -> Result<Backlog> {
         let mut session = self.database.session().await?;
-        let first = log::first_unpassed(&mut session).await?;
+        let first = log::first_unpassed(&mut session, EXACT_COUNT).await?;
         let counted = sql(format!(
             "SELECT count(*), min(created_at), max(seq), (SELECT max(seq) FROM evenkeel_outbox)
              FROM (SELECT seq, created_at FROM evenkeel_logged WHERE seq >= $1 AND passed = 0

@@ -8,7 +8,11 @@ use std::{
 
 use sqlx::ConnectOptions;
 
-use crate::{Backend, DatabaseUrl, Dialect, Error, Result, Schema, Session, session::Owned, sql};
+use crate::{
+    Backend, DatabaseUrl, Dialect, Error, Result, Schema, Session,
+    session::{Driver, Owned},
+    sql,
+};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// Below [`Database::patience`], after which MySQL closes an idle connection.
@@ -169,11 +173,12 @@ impl Database {
     }
 
     async fn connect(&self) -> sqlx::Result<Owned> {
-        Ok(each_driver!(&self.pool, Pool(pool) => Owned: match self.url {
+        Owned::new(each_driver!(&self.pool, Pool(pool) => Driver: match self.url {
             // A pool would retry in silence until it timed out, and hide the cause.
             Some(_) => pool.connect_options().connect().await?,
             None => pool.acquire().await?.detach(),
         }))
+        .await
     }
 
     fn unreachable(&self, cause: impl fmt::Display) -> Error {

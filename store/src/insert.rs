@@ -64,6 +64,13 @@ impl<'a> Insert<'a> {
         self
     }
 
+    /// Leaves out the columns that are NULL in every row, which must then be their default.
+    pub fn without_nulls(mut self) -> Self {
+        let is_null = |value: &Value<'_>| matches!(value, Value::Text(None) | Value::Time(None));
+        self.columns.retain(|column| self.rows == 0 || !(0..self.rows).all(|row| is_null(column.at(row))));
+        self
+    }
+
     /// Skips the rows that a unique key already has.
     pub fn if_absent(mut self) -> Self {
         self.if_absent = true;

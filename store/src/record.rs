@@ -59,6 +59,21 @@ struct Spans {
 }
 
 impl Records {
+    /// How much its buffers hold, for sizing the next page.
+    pub fn shape(&self) -> [usize; 3] {
+        [self.text.len(), self.bytes.len(), self.spans.len()]
+    }
+
+    /// An empty page with a little more room than the given [`shape`](Self::shape).
+    pub fn with_room(shape: [usize; 3]) -> Self {
+        let [text, bytes, records] = shape.map(|size| size + size / 16);
+        Self {
+            text: String::with_capacity(text),
+            bytes: Vec::with_capacity(bytes),
+            spans: Vec::with_capacity(records),
+        }
+    }
+
     /// Adds a row of seq, id, topic, key, payload, event type, content type, headers, creation and due time.
     pub fn push_row(&mut self, row: &Row, source: &str) -> Result<()> {
         let mut text = [None, None, None, None, None, Some(self.add_text(source))];

@@ -1,7 +1,7 @@
 //! Our own connections and transactions. Both are safe to cancel at any point: a connection is reused only
 //! if its last call and its last transaction ran to their end.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use sqlx::{AssertSqlSafe, Connection as _};
 
@@ -10,7 +10,29 @@ use crate::{Cause, Connection, Database, Dialect, Error, Result, Schema};
 /// sqlx sets no keepalive, so without a deadline a call over a dead link would wait for ever.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
 
-pub(crate) enum Owned {
+/// A connection that is ours alone.
+pub(crate) struct Owned {
+    driver: Driver,
+    /// SQLite runs a statement on a thread that outlives the connection, and stops it once this is gone.
+    _wanted: Arc<()>,
+}
+
+impl Owned {
+    pub(crate) async fn new(
+        #[allow(unused_mut, reason = "only SQLite changes it")] mut driver: Driver,
+    ) -> sqlx::Result<Self> {
+        let wanted = Arc::new(());
+        #[cfg(feature = "sqlite")]
+        #[allow(irrefutable_let_patterns, reason = "it may be the only driver")]
+        if let Driver::Sqlite(connection) = &mut driver {
+            let wanted = Arc::downgrade(&wanted);
+            connection.lock_handle().await?.set_progress_handler(10_000, move || wanted.strong_count() > 0);
+        }
+        Ok(Self { driver, _wanted: wanted })
+    }
+}
+
+pub(crate) enum Driver {
     #[cfg(feature = "postgres")]
     Postgres(sqlx::PgConnection),
     #[cfg(feature = "mysql")]
@@ -120,7 +142,7 @@ impl Session {
         *unfinished += 1;
         let begin = async {
             Ok(
-                each_driver!(connection, Owned(typed) => Open: typed.begin_with(AssertSqlSafe(statement)).await?),
+                each_driver!(&mut connection.driver, Driver(typed) => Open: typed.begin_with(AssertSqlSafe(statement)).await?),
             )
         };
         let open = guarded(Some(&mut *unfinished), DEADLINE, begin).await?;
@@ -137,7 +159,7 @@ impl Executor for Session {
     fn link(&mut self) -> Link<'_> {
         let connection = self.connection.as_mut().expect("it is taken only on drop");
         Link {
-            connection: each_driver!(connection, Owned(typed) => Connection: typed),
+            connection: each_driver!(&mut connection.driver, Driver(typed) => Connection: typed),
             schema: self.database.schema(),
             unfinished: Some(&mut self.unfinished),
         }

@@ -57,10 +57,9 @@ impl FromStr for DatabaseUrl {
 fn without_secrets(text: &str) -> Result<String, InvalidUrl> {
     let mut url = url::Url::parse(text).map_err(|_| InvalidUrl::Malformed)?;
     // A password such as `12/x` parses as a port and a path, and would be shown as those.
-    let password_spilled = url.password().is_none()
-        && (url.path().contains('@')
-            || url.query_pairs().any(|(name, _)| name.contains('@'))
-            || url.fragment().is_some_and(|fragment| fragment.contains('@')));
+    let password_spilled = url.path().contains('@')
+        || url.query_pairs().any(|(name, _)| name.contains('@'))
+        || url.fragment().is_some_and(|fragment| fragment.contains('@'));
     if password_spilled || url.cannot_be_a_base() {
         return Err(InvalidUrl::Malformed);
     }
@@ -104,6 +103,7 @@ mod tests {
             "mysql://app:12?hunter2@db/shop",
             "mysql://app:12#hunter2@db/shop",
             "postgres://app:x/hunter2@db/shop",
+            "postgres://app:x@y/hunter2@db/shop",
             "postgres:app:hunter2",
             "oracle://app:hunter2@db",
         ] {

@@ -13,7 +13,8 @@ on_every_database!(
     a_discarded_message_stays_discarded_when_it_comes_again,
     the_wait_between_attempts_outlives_a_restart,
     seeded_failures_and_decisions_never_reorder_or_lose,
-    an_ignored_rollback_commits_nothing,
+    a_transaction_that_a_handler_breaks_commits_nothing,
+    a_statement_that_never_ends_is_stopped_and_charged,
 );
 
 async fn every_kind_of_failure_is_parked_with_its_cause_and_released_in_order(mut rig: Rig) {
@@ -112,14 +113,28 @@ async fn seeded_failures_and_decisions_never_reorder_or_lose(db: Db) {
     rig.db.expect_effects((0..1200).filter(|n| acts[*n as usize] != "give up")).await;
 }
 
-/// PostgreSQL would report the commit of an aborted transaction as a success; the others would go on in a new one.
-async fn an_ignored_rollback_commits_nothing(db: Db) {
+async fn a_statement_that_never_ends_is_stopped_and_charged(db: Db) {
     let mut rig = Rig::over(db, Broker::Local).await;
-    let act = rig.db.dialect().pick("ignore SELECT 1 / 0", "ignore ROLLBACK", "ignore ROLLBACK; BEGIN");
+    let endless =
+        "WITH RECURSIVE up (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up) SELECT count(*) FROM up";
+    let act =
+        rig.db.dialect().pick("SELECT pg_sleep(600)", "DO BENCHMARK(100000000000, md5(rand()))", endless);
+    rig.db.enqueue([rig.message("k", 0, act), rig.message("other", 1, "")]).await;
+    rig.start_with(rig.relay(), rig.consumer().timeout(Duration::from_millis(500)));
+    assert!(rig.until_parked(1).await[0].error.as_ref().unwrap().contains("timed out"));
+    rig.enqueue_numbers(2..3, 1).await;
+    rig.db.expect_effects(1..3).await;
+}
+
+/// PostgreSQL would report the commit of an aborted transaction as a success, SQLite would go on in a new one,
+/// and on MySQL a procedure's own `COMMIT` would commit the inbox rows of the whole batch.
+async fn a_transaction_that_a_handler_breaks_commits_nothing(db: Db) {
+    let mut rig = Rig::over(db, Broker::Local).await;
+    let act = rig.db.dialect().pick("ignore SELECT 1 / 0", "COMMIT", "ignore ROLLBACK; BEGIN");
     rig.db.enqueue((0..60).map(|n| rig.message(&n.to_string(), n, if n == 40 { act } else { "" }))).await;
     rig.start();
     let error = rig.until_parked(1).await.remove(0).error.unwrap();
-    assert!(error.contains("ignored a database error"), "{error}");
+    assert!(error.contains("ignored a database error") || error.contains("XAER_RMFAIL"), "{error}");
     rig.db.expect_effects((0..60).filter(|n| *n != 40)).await;
 }
 

@@ -187,3 +187,19 @@ async fn records_that_kafka_deleted_unread_are_reported_and_the_rest_is_read() {
     db.expect_effects((0..5).chain(10..15)).await;
     consumer.until_logged("it needs offset 5").await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_topic_that_was_created_anew_is_read_from_its_start() {
+    let mut rig = Rig::new(Server::Postgres, Broker::Kafka).await;
+    rig.enqueue_numbers(0..5, 1).await;
+    rig.start();
+    rig.db.expect_effects(0..5).await;
+    rig.stop().await;
+    rig.topic.admin().delete_topics(&[&rig.topic.name], &AdminOptions::new()).await.unwrap();
+    rig.topic = rig.topic.clone().create(&[]).await;
+    // More than before, so that the stored offset is in range.
+    rig.enqueue_numbers(5..15, 1).await;
+    rig.relay().drain(&mut evenkeel_outbox::Kafka::new(&rig.topic.brokers).publisher()).await.unwrap();
+    rig.start();
+    rig.db.expect_effects(0..15).await;
+}

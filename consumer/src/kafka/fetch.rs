@@ -15,7 +15,11 @@ use rdkafka::{
 use tokio::sync::mpsc;
 
 use super::member::Partitions;
-use crate::{Received, lanes::Feed, received::Headers};
+use crate::{
+    Received,
+    lanes::{Arrival, Feed},
+    received::Headers,
+};
 
 const FEED_MESSAGES: usize = 1000;
 const FEED_BYTES: usize = 1 << 20;
@@ -85,7 +89,13 @@ impl Fetcher {
                     Ok(record) => {
                         let part =
                             self.indexes.get(record.topic()).and_then(|topic| topic.get(&record.partition()));
-                        messages.extend(part.map(|part| (*part, record.offset(), receive(&record))));
+                        let (offset, stamp) = (record.offset(), record.timestamp().to_millis().unwrap_or(0));
+                        messages.extend(part.map(|&part| Arrival {
+                            part,
+                            offset,
+                            stamp,
+                            message: receive(&record),
+                        }));
                         bytes += record.payload_len();
                     }
                     Err(error) => match error.rdkafka_error_code() {

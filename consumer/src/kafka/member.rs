@@ -149,6 +149,36 @@ impl Member {
         Ok(())
     }
 
+    /// A topic that was created anew, or another cluster, has other records at our offsets. It shows in a record
+    /// before our offset that is later than all that we have read, and reading then starts at that record.
+    pub(super) async fn rewind_if_renumbered(
+        &self,
+        partitions: &Partitions,
+        starts: &mut [Option<i64>],
+        latest_stamp: impl Fn(usize) -> i64,
+    ) -> Result<()> {
+        let times = offset_list(partitions, |part| {
+            Some(latest_stamp(part)).filter(|stamp| *stamp > 0)?.checked_add(1)
+        });
+        if times.count() == 0 {
+            return Ok(());
+        }
+        let found = self.ask(move |client| client.offsets_for_times(times, REQUEST_DEADLINE)).await?;
+        for ((topic, partition), start) in partitions.iter().zip(starts) {
+            if let Some(Offset::Offset(first_unread)) =
+                found.find_partition(topic, *partition).map(|found| found.offset())
+                && start.is_some_and(|start| first_unread < start)
+            {
+                let name = &self.setup.name;
+                tracing::warn!(
+                    "{topic}/{partition} has new records at old offsets; `{name}` reads from {first_unread}"
+                );
+                *start = Some(first_unread);
+            }
+        }
+        Ok(())
+    }
+
     /// Moves the offsets that a partition no longer has to its start, and reports the loss.
     pub(super) async fn bring_into_range(
         &self,
@@ -172,11 +202,7 @@ impl Member {
 
     /// Copies the offsets to Kafka, for lag tools. Nothing reads them back, so a failure does not matter.
     pub(super) fn report(&self, partitions: &Partitions, offset_of: impl Fn(usize) -> Option<i64>) {
-        let mut offsets = TopicPartitionList::new();
-        for (part, (topic, partition)) in partitions.iter().enumerate() {
-            let _ = offset_of(part)
-                .map(|offset| offsets.add_partition_offset(topic, *partition, Offset::Offset(offset)));
-        }
+        let offsets = offset_list(partitions, offset_of);
         if offsets.count() > 0 {
             let _ = self.client.commit(&offsets, CommitMode::Async);
         }
@@ -190,4 +216,14 @@ impl Member {
         drop(leave);
         let _ = tokio::time::timeout(Duration::from_secs(2), left).await;
     }
+}
+
+fn offset_list(partitions: &Partitions, offset_of: impl Fn(usize) -> Option<i64>) -> TopicPartitionList {
+    let mut list = TopicPartitionList::new();
+    for (part, (topic, partition)) in partitions.iter().enumerate() {
+        // Only a negative offset is refused, and none is stored.
+        let _ = offset_of(part)
+            .map(|offset| list.add_partition_offset(topic, *partition, Offset::Offset(offset)));
+    }
+    list
 }

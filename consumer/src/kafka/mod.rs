@@ -101,6 +101,11 @@ async fn consume(
         let lanes = Lanes::take_over(setup, names).await?;
         let mut starts: Vec<_> =
             (0..assignment.partitions.len()).map(|part| lanes.partitions.saved(part)).collect();
+        member
+            .rewind_if_renumbered(&assignment.partitions, &mut starts, |part| {
+                lanes.partitions.latest_stamp(part)
+            })
+            .await?;
         if *out_of_range {
             member.bring_into_range(&assignment.partitions, &mut starts).await?;
         }

@@ -7,17 +7,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_store::{Cause, Dialect, Error, Executor, Result, Tx, sql};
+use evenkeel_store::{Cause, Error, Result, Tx, sql};
 use futures_util::FutureExt;
 use tokio::time::timeout;
 
 use super::{
     Lanes,
+    bracket::Bracket,
     pace::Signal,
     queue::{Item, Origin},
 };
 use crate::{
-    Failure, Isolation,
+    Failure,
     inbox::{self, BUSINESS_KEY, Identity},
     tally::Count,
 };
@@ -28,7 +29,6 @@ const BUDGET: Duration = Duration::from_millis(50);
 const BATCHED_BUDGET: Duration = Duration::from_millis(500);
 /// A handler that takes longer in a batch is cancelled and run alone, so that the others need not wait.
 const BATCH_DEADLINE: Duration = Duration::from_secs(2);
-const BATCH_LOCK_WAIT_MS: u32 = 20;
 const PROBE_DEADLINE: Duration = Duration::from_secs(3);
 
 pub(super) enum Attempt {
@@ -70,10 +70,11 @@ pub(super) async fn run(lanes: &Lanes, items: &[Item]) -> Result<Attempt> {
     let alone = items.len() == 1;
     let deadline = if alone { lanes.setup.timeout } else { lanes.setup.timeout.min(BATCH_DEADLINE) };
     let mut session = lanes.for_handlers.session().await?;
-    let mut tx = session.begin_with(begin(lanes, alone, deadline)).await?;
+    let bracket = Bracket::new();
+    let mut tx = bracket.begin(&mut session, lanes, alone, deadline).await?;
     let admissions = admit(lanes, &mut tx, items, &business_keys).await?;
     if let Some(refused) = refusal(lanes, &mut tx, items, &admissions).await? {
-        tx.rollback().await?;
+        bracket.rollback(tx).await?;
         return Ok(refused);
     }
 
@@ -85,13 +86,14 @@ pub(super) async fn run(lanes: &Lanes, items: &[Item]) -> Result<Attempt> {
         drop(tx);
         drop(session);
         probe(lanes).await?;
+        bracket.abandon(&lanes.setup.database).await?;
         let failure = Failure::unproven(format_args!("the handler timed out after {deadline:?}"));
         return Ok(Attempt::Failed { among: current, failure });
     };
     let (messages, signal) = match called.unwrap_or_else(|panic| Err(Failure::of_panic(panic))) {
         Ok(measured) => measured,
         Err(failure) => {
-            return match tx.rollback().await {
+            return match bracket.rollback(tx).await {
                 Err(error) if error.cause() == Cause::Outage => {
                     Err(broken(lanes, &items[current], &failure, error).await)
                 }
@@ -101,10 +103,7 @@ pub(super) async fn run(lanes: &Lanes, items: &[Item]) -> Result<Attempt> {
     };
 
     let finished = async {
-        if tx.dialect() != Dialect::Postgres {
-            // These roll a whole transaction back on some errors, and would let it go on as a new one.
-            sql("RELEASE SAVEPOINT evenkeel").script(&mut tx).await?;
-        }
+        bracket.ensure_whole(&mut tx).await?;
         let unhandled: Vec<_> =
             admissions[messages..].iter().flat_map(|admission| admission.recorded).flatten().collect();
         inbox::withdraw(&mut tx, &lanes.setup.name, &unhandled).await?;
@@ -114,7 +113,7 @@ pub(super) async fn run(lanes: &Lanes, items: &[Item]) -> Result<Attempt> {
             .await?;
         // On PostgreSQL this also fails if a handler ignored an error, where the commit would roll back in silence.
         lanes.partitions.check(&mut tx, &parts, &saved).await?;
-        tx.commit().await
+        bracket.commit(tx).await
     };
     match finished.await {
         Ok(()) => {}
@@ -147,31 +146,6 @@ fn business_keys(lanes: &Lanes, items: &[Item]) -> Result<Vec<String>, Attempt> 
         }
     };
     items.iter().enumerate().map(key).collect()
-}
-
-fn begin(lanes: &Lanes, alone: bool, deadline: Duration) -> String {
-    let isolation = match lanes.setup.isolation {
-        Isolation::ReadCommitted => "READ COMMITTED",
-        Isolation::RepeatableRead => "REPEATABLE READ",
-        Isolation::Serializable => "SERIALIZABLE",
-    };
-    // The server's own limit ends a statement that we have stopped waiting for, and frees its locks.
-    let limit = deadline + Duration::from_millis(500);
-    match lanes.for_handlers.dialect() {
-        Dialect::Postgres => format!(
-            "BEGIN ISOLATION LEVEL {isolation}; SET LOCAL lock_timeout = {}; SET LOCAL statement_timeout = {};
-             SET LOCAL idle_in_transaction_session_timeout = {}",
-            if alone { 0 } else { BATCH_LOCK_WAIT_MS },
-            limit.as_millis(),
-            lanes.for_handlers.patience().as_millis(),
-        ),
-        Dialect::MySql => format!(
-            "SET innodb_lock_wait_timeout = {}; SET TRANSACTION ISOLATION LEVEL {isolation};
-             START TRANSACTION; SAVEPOINT evenkeel",
-            if alone { limit.as_secs() + 1 } else { 1 },
-        ),
-        Dialect::Sqlite => "BEGIN IMMEDIATE; SAVEPOINT evenkeel".into(),
-    }
 }
 
 /// Writes the inbox rows: for the ids of fresh messages, and then for the business keys of those that are new.

@@ -105,7 +105,7 @@ async fn set_aside(lanes: &Lanes, items: &[Item]) -> Result<Vec<bool>> {
         charged.extend(first.fault.as_ref().filter(|_| !behind).map(|fault| (first, fault)));
         match (first.claimed(), &first.fault) {
             (Some(claimed), Some(fault)) => {
-                lanes.held.fail(&mut tx, claimed.key, claimed.place, fault).await?
+                lanes.held.fail(&mut tx, &[(claimed.place, fault)].into()).await?
             }
             (None, _) if waits => to_hold.extend(run.iter().map(|item| (item, behind))),
             _ => {}

@@ -6,6 +6,7 @@
 
 mod attempt;
 mod batch;
+mod bracket;
 mod pace;
 mod queue;
 mod strikes;
@@ -41,9 +42,17 @@ const SAVE_GAP: Duration = Duration::from_millis(200);
 /// A batch that has run this long may be hanging, so it no longer counts against the pace.
 const SLOW_BATCH: Duration = Duration::from_millis(100);
 
-/// Messages for the lanes, each with its partition's index and its offset there.
+/// A message, with its partition's index, and its offset and Kafka's timestamp there.
+pub(crate) struct Arrival {
+    pub(crate) part: usize,
+    pub(crate) offset: i64,
+    pub(crate) stamp: i64,
+    pub(crate) message: Received,
+}
+
+/// Messages for the lanes.
 pub(crate) struct Feed {
-    pub(crate) messages: Vec<(usize, i64, Received)>,
+    pub(crate) messages: Vec<Arrival>,
     /// Told once all that has been fed is committed or held.
     pub(crate) settled: Option<oneshot::Sender<()>>,
 }
@@ -235,8 +244,8 @@ impl Dispatcher {
     fn add_fresh(&mut self, feed: Feed) {
         let Lanes { setup, partitions, held, .. } = &*self.lanes;
         let mut skipped = 0;
-        for (part, offset, message) in feed.messages {
-            let careful = partitions.arrive(part, offset);
+        for Arrival { part, offset, stamp, message } in feed.messages {
+            let careful = partitions.arrive(part, offset, stamp);
             let route = handler::choose(&setup.routes, &message);
             if route.is_none() {
                 partitions.finish(part, offset);

@@ -134,6 +134,8 @@ impl KafkaPublisher {
                 fast.push(index);
             }
         }
+        // With no linger, only records that are queued together share a request.
+        fast.sort_by_key(|index| batch.routes[*index]);
         (fast, careful)
     }
 

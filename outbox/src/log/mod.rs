@@ -27,10 +27,11 @@ pub(crate) async fn source(on: &mut impl Executor) -> Result<String> {
     sql("SELECT source FROM evenkeel_log").row(on).await?.get(0)
 }
 
-/// A `seq` below which every subscription has passed every row. It costs time in proportion to the backlog.
-pub(crate) async fn first_unpassed(on: &mut impl Executor) -> Result<i64> {
+/// A `seq` below which every subscription has passed every row. It is exact if the backlog has at most
+/// `look_at` rows; beyond that it may miss a few that committed late.
+pub(crate) async fn first_unpassed(on: &mut impl Executor, look_at: i64) -> Result<i64> {
     let query = on.dialect().pick(postgres::FIRST_UNPASSED, mysql::FIRST_UNPASSED, sqlite::FIRST_UNPASSED);
-    Ok(sql(query).row(on).await?.get::<Option<i64>>(0)?.unwrap_or(0))
+    Ok(sql(query).bind(look_at).patient().row(on).await?.get::<Option<i64>>(0)?.unwrap_or(0))
 }
 
 /// How far a subscription has read.
@@ -94,15 +95,16 @@ impl Reader {
 pub(crate) struct Pages {
     source: String,
     limit: usize,
+    last_shape: [usize; 3],
 }
 
 impl Pages {
     pub(crate) fn new(source: String) -> Self {
-        Self { source, limit: 64 }
+        Self { source, limit: 64, last_shape: [0; 3] }
     }
 
     pub(crate) fn start(&mut self) -> Page<'_> {
-        Page { pages: self, records: Records::default() }
+        Page { records: Records::with_room(self.last_shape), pages: self }
     }
 }
 
@@ -137,6 +139,7 @@ impl Page<'_> {
             let ceiling = if self.is_full() { self.pages.limit * 4 } else { self.pages.limit };
             self.pages.limit = (PAGE_BYTES / average.max(1)).min(ceiling).clamp(1, PAGE_ROWS);
         }
+        self.pages.last_shape = self.records.shape();
         self.records
     }
 }

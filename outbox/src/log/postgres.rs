@@ -19,8 +19,11 @@ use super::{Page, columns};
 
 pub(super) const FIRST_UNPASSED: &str = "
     SELECT min(least(greatest(s.done_seq, s.floor_seq) + 1, (
-        SELECT min(seq + 0) FROM evenkeel_outbox
-        WHERE txid >= pg_snapshot_xmin(s.done_snapshot) AND seq + 0 > s.floor_seq AND s.done_seq > s.floor_seq
+        SELECT min(seq) FROM (
+            SELECT seq FROM evenkeel_outbox
+            WHERE txid >= pg_snapshot_xmin(s.done_snapshot) AND seq + 0 > s.floor_seq AND s.done_seq > s.floor_seq
+            ORDER BY txid LIMIT $1
+        ) recent
     )))
     FROM evenkeel_subscriptions s";
 

@@ -108,18 +108,16 @@ impl<'a> Dispatch<'a> {
         let left: HashSet<_> = unsent.iter().map(|(index, _)| *index).collect();
         let sent: Vec<_> =
             (0..messages.len()).filter(|index| !left.contains(index)).map(|index| &messages[index]).collect();
-        let failures: Vec<_> = (unsent.iter())
+        let failures = (unsent.iter())
             .filter_map(|(index, unsent)| match unsent {
-                Unsent::Rejected(fault) => Some((messages[*index].key, messages[*index].place, fault)),
+                Unsent::Rejected(fault) => Some((messages[*index].place, fault)),
                 Unsent::Behind => None,
             })
             .collect();
         let mut session = database.session().await?;
         let mut tx = session.begin().await?;
         self.held.succeed(&mut tx, &sent).await?;
-        for (key, place, fault) in failures {
-            self.held.fail(&mut tx, key, place, fault).await?;
-        }
+        self.held.fail(&mut tx, &failures).await?;
         self.lease.check(&mut tx).await?;
         tx.commit().await?;
         Ok(true)

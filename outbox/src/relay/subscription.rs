@@ -36,23 +36,23 @@ pub(super) async fn adopt(relay: &Relay, tx: &mut Tx<'_>, kind: &str) -> Result<
 }
 
 async fn check(relay: &Relay, tx: &mut Tx<'_>, recorded: &str, kind: &str) -> Result<()> {
-    if recorded == kind || relay.switch_publisher {
+    if recorded == kind {
         return Ok(());
     }
-    let remedy = if recorded == "local" {
-        // Moving up to a broker loses nothing, unless local consumers still hold messages that only they can retry.
-        let held =
-            sql("SELECT 1 FROM evenkeel_held_keys WHERE side = 'consumer' AND part LIKE 'local:%' LIMIT 1");
-        if held.optional(tx).await?.is_none() {
-            return Ok(());
-        }
-        "first settle what `evenkeel dead-letters list --all` shows, with local delivery running"
+    // What consumers hold is retried only by the kind of delivery that brought it.
+    let held = sql("SELECT 1 FROM evenkeel_held_keys
+                    WHERE side = 'consumer' AND CASE WHEN part LIKE 'local:%' THEN 'local' ELSE 'kafka' END = $1 LIMIT 1");
+    // Moving up from local delivery to a broker loses nothing, so it needs no flag.
+    let remedy = if recorded != "local" && !relay.switch_publisher {
+        "set the brokers again (`--brokers`, EVENKEEL_BROKERS or `[kafka]`), \
+         or pass `--switch-publisher` if the change is meant"
+    } else if held.bind(recorded).optional(tx).await?.is_some() {
+        "first settle what `evenkeel dead-letters list --all` shows, with the consumers running as before"
     } else {
-        "set the brokers again (`--brokers`, EVENKEEL_BROKERS or `[kafka]`)"
+        return Ok(());
     };
     Err(Error::Invalid(format!(
-        "the subscription `{}` has the publisher {recorded}, and this relay's is {kind}: {remedy}, \
-         or pass `--switch-publisher` if the change is meant",
+        "the subscription `{}` has the publisher {recorded}, and this relay's is {kind}: {remedy}",
         relay.subscription
     )))
 }

@@ -55,15 +55,14 @@ impl HeldKeys {
                     .and("claimed = 1 AND part = ANY(?)", Some(Value::list(crashed.iter().copied())))
             };
             in_crashed("UPDATE evenkeel_held_keys SET suspect = 1").execute(tx).await?;
-            let started = in_crashed("SELECT key_hash, started FROM evenkeel_held_keys")
-                .push("AND started IS NOT NULL");
+            let started =
+                in_crashed("SELECT started FROM evenkeel_held_keys").push("AND started IS NOT NULL");
             let fault = Fault {
                 error: "the process ended while it was handling this message".into(),
                 next: Next::Retry,
             };
-            for row in started.rows(tx).await? {
-                self.fail(tx, KeyHash(row.get(0)?), row.get(1)?, &fault).await?;
-            }
+            let started = started.column(tx).await?;
+            self.fail(tx, &started.into_iter().map(|place| (place, &fault)).collect()).await?;
         }
         let unclaim = self
             .our_keys("UPDATE evenkeel_held_keys SET claimed = 0, started = NULL")
@@ -152,26 +151,39 @@ impl HeldKeys {
         forget_empty(tx, completed).await
     }
 
-    /// Charges a claimed message an attempt, and ends the claim on its key.
-    pub async fn fail(&self, tx: &mut Tx<'_>, key: KeyHash, place: i64, fault: &Fault) -> Result<()> {
-        let before = sql("SELECT attempts, history FROM evenkeel_held WHERE place = $1").bind(place);
-        let Some(before) = before.optional(tx).await? else { return Ok(()) };
-        let charge = self.charge(fault, before.get(0)?, before.get::<Option<Cow<'_, str>>>(1)?.as_deref());
-        let unclaim = sql(
-            "UPDATE evenkeel_held_keys SET claimed = 0, started = NULL, due_at = {now + $2} WHERE key_hash = $1",
-        );
-        unclaim.bind(key).bind(charge.delay).execute(tx).await?;
-        sql("UPDATE evenkeel_held SET state = $2, attempts = $3, error = $4, history = $5, due_at = {now + $6}
-             WHERE place = $1")
-        .bind(place)
-        .bind(charge.state.name())
-        .bind(charge.attempts)
-        .bind(charge.error)
-        .bind(charge.history)
-        .bind(charge.delay)
-        .execute(tx)
-        .await
-        .map(drop)
+    /// Charges claimed messages, given by their places, an attempt each, and ends the claims on their keys.
+    pub async fn fail(&self, tx: &mut Tx<'_>, failures: &HashMap<i64, &Fault>) -> Result<()> {
+        if failures.is_empty() {
+            return Ok(());
+        }
+        let before =
+            sql("SELECT place, key_hash, attempts, history FROM evenkeel_held WHERE place = ANY($1)");
+        // Thousands may fail together, as for a missing topic, and those with one past share their statements.
+        let mut alike = HashMap::<_, Vec<_>>::new();
+        for row in before.bind(Value::list(failures.keys().copied())).rows(tx).await? {
+            let (place, key): (i64, i64) = (row.get(0)?, row.get(1)?);
+            let past: (i64, Option<String>) = (row.get(2)?, row.get(3)?);
+            alike.entry((failures[&place], past)).or_default().push((place, key));
+        }
+        for ((fault, (attempts, history)), messages) in alike {
+            let charge = self.charge(fault, attempts, history.as_deref());
+            sql("UPDATE evenkeel_held_keys SET claimed = 0, started = NULL, due_at = {now + $2} WHERE key_hash = ANY($1)")
+                .bind(Value::list(messages.iter().map(|(_, key)| *key)))
+                .bind(charge.delay)
+                .execute(tx)
+                .await?;
+            sql("UPDATE evenkeel_held SET state = $2, attempts = $3, error = $4, history = $5, due_at = {now + $6}
+                 WHERE place = ANY($1)")
+            .bind(Value::list(messages.iter().map(|(place, _)| *place)))
+            .bind(charge.state.name())
+            .bind(charge.attempts)
+            .bind(charge.error)
+            .bind(charge.history)
+            .bind(charge.delay)
+            .execute(tx)
+            .await?;
+        }
+        Ok(())
     }
 }
 

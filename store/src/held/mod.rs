@@ -18,7 +18,10 @@ mod claim;
 mod filter;
 mod review;
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 pub use claim::{Claim, Claimed, read};
 use filter::Filter;
@@ -60,7 +63,7 @@ impl From<KeyHash> for Value<'_> {
 }
 
 /// A failed attempt.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Fault {
     /// What went wrong.
     pub error: String,
@@ -69,7 +72,7 @@ pub struct Fault {
 }
 
 /// What follows a failed attempt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Next {
     /// Try again when the retry policy says.
     Retry,
@@ -153,10 +156,12 @@ impl HeldKeys {
     /// Adds messages to the ends of their keys. A key that was not held falls due at once, unless its first
     /// message comes with a fault.
     pub async fn hold(&self, tx: &mut Tx<'_>, holds: &[Hold<'_>]) -> Result<()> {
-        let charges: Vec<_> =
-            holds.iter().map(|hold| hold.fault.map(|fault| self.charge(fault, 0, None))).collect();
-        let delay =
-            |charge: &Option<Charge>| charge.as_ref().map_or(Some(Duration::ZERO), |charge| charge.delay);
+        let mut by_fault = HashMap::new();
+        for fault in holds.iter().filter_map(|hold| hold.fault) {
+            by_fault.entry(fault).or_insert_with(|| self.charge(fault, 0, None));
+        }
+        let charges: Vec<_> = holds.iter().map(|hold| by_fault.get(hold.fault?)).collect();
+        let delay = |charge: &Option<&Charge>| charge.map_or(Some(Duration::ZERO), |charge| charge.delay);
         let mut seen = HashSet::new();
         let firsts: Vec<_> = holds.iter().zip(&charges).filter(|(hold, _)| seen.insert(hold.key)).collect();
         firsts.iter().for_each(|(hold, _)| self.filter.insert(hold.key));
@@ -167,7 +172,7 @@ impl HeldKeys {
             .column("part", firsts.iter().map(|(hold, _)| hold.part))
             .converted("due_at", "{now + ?}", firsts.iter().map(|(_, charge)| delay(charge)))
             .if_absent();
-        let charges = charges.iter().map(Option::as_ref);
+        let charges = charges.iter().copied();
         let records: Vec<_> = holds.iter().map(|hold| hold.record).collect();
         let messages = copies(self.side, &self.owner, &records)
             .column("key_hash", holds.iter().map(|hold| hold.key))
@@ -178,7 +183,9 @@ impl HeldKeys {
             .column("attempts", charges.clone().map(|charge| charge.map_or(0, |charge| charge.attempts)))
             .column("error", charges.clone().map(|charge| charge.map(|charge| &charge.error)))
             .column("history", charges.clone().map(|charge| charge.map(|charge| &charge.history)))
-            .converted("due_at", "{now + ?}", charges.map(|charge| charge.and_then(|charge| charge.delay)));
+            .converted("due_at", "{now + ?}", charges.map(|charge| charge.and_then(|charge| charge.delay)))
+            // Only a subscription that reads the log again can meet its own rows.
+            .if_absent();
         keys.execute(tx).await?;
         messages.execute(tx).await?;
         Ok(())
@@ -231,6 +238,9 @@ mod tests {
     #[test]
     fn the_stored_hash_of_a_key_never_changes() {
         let keys = HeldKeys::new(Side::Consumer, "billing", Vec::new(), RetryPolicy::default());
-        assert_eq!(keys.key("orders/0", "orders", Some(b"42"), "ignored"), KeyHash(0));
+        assert_eq!(
+            keys.key("orders/0", "orders", Some(b"42"), "ignored"),
+            KeyHash(-8_761_820_972_963_892_143)
+        );
     }
 }
