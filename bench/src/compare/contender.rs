@@ -101,7 +101,7 @@ impl Contender {
         let used = command.spawn().context("it cannot be started")?.wait4()?;
         let elapsed = start.elapsed();
         ensure!(
-            matches!(used.status.code(), Some(0 | 1)),
+            used.status.code() == Some(i32::from(!self.is_peer())),
             "{}: {}",
             used.status,
             fs::read_to_string(&errors)?

@@ -77,7 +77,12 @@ impl Data {
             (0..1 << bits).map(|number| stir(stir(stir(number)))).filter(|number| *number < self.rows);
         let separator = if self.version == Version::German { ";" } else { "," };
         if layout != Layout::JsonLines {
-            writeln!(out, "{}", COLUMNS.replace(',', separator))?;
+            writeln!(
+                out,
+                "{}{}",
+                COLUMNS.replace(',', separator),
+                if layout == Layout::Quoted { "\r" } else { "" }
+            )?;
         }
         numbers.filter_map(|number| self.row(number)).try_for_each(|cells| match (layout, &cells) {
             (Layout::Csv | Layout::Gzip, _) => writeln!(out, "{}", cells.join(separator)),

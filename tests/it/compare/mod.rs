@@ -27,7 +27,7 @@ impl Desk {
     async fn run(&self, arguments: &str) -> Ran {
         let arguments = arguments.split_whitespace().map(|argument| argument.replace('~', " "));
         let output =
-            evenkeel().current_dir(&self.0).env("STATE", "SUCCESS").args(arguments).output().await.unwrap();
+            evenkeel().current_dir(&self.0).env("STATE", "paid").args(arguments).output().await.unwrap();
         let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         Ran { status: output.status.code().unwrap(), out, err }
     }
@@ -104,7 +104,7 @@ async fn flags_and_a_file_of_settings_say_the_same() {
         file = "{date:%Y%m%d}.csv"
         columns = { id = "Order No", amount = "Cents" }
         where = "Test = false"
-        map.status = { "${STATE}" = "paid" }
+        map.status = { SUCCESS = "${STATE}" }
         scale.amount = "0.01"
         sum_by = ["id"]"#;
     let desk = Desk::with(&[

@@ -71,7 +71,7 @@ impl Source for Database {
                 #[cfg(feature = "mysql")]
                 Dialect::MySql => mysql::read(&self.url, relation, request, sink).await,
                 #[cfg(feature = "sqlite")]
-                Dialect::Sqlite => sqlite::read(&self.url, relation, sink).await,
+                Dialect::Sqlite => sqlite::read(&self.url, relation, request, sink).await,
                 #[allow(unreachable_patterns, reason = "reachable when a database's feature is off")]
                 _ => {
                     Err(invalid!("{} needs evenkeel-compare's cargo feature for its database", self.url)

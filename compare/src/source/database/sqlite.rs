@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use evenkeel_store::DatabaseUrl;
-use futures_util::TryStreamExt;
+use futures_util::{FutureExt, TryStreamExt};
 use sqlx::{
     AssertSqlSafe, Column as _, ConnectOptions, Connection, Executor, Row as _, SqlSafeStr, SqliteConnection,
     Statement, TypeInfo, ValueRef,
@@ -11,9 +11,14 @@ use sqlx::{
 };
 
 use super::{Failure, Relation, connect, positions, undecodable};
-use crate::{Column, Part, Precision, Result, Row, Sink, Type, Value};
+use crate::{Column, Part, Precision, Request, Result, Row, Sink, Type, Value};
 
-pub(super) async fn read(url: &DatabaseUrl, relation: &Relation, sink: &mut dyn Sink) -> Result<(), Failure> {
+pub(super) async fn read(
+    url: &DatabaseUrl,
+    relation: &Relation,
+    request: &Request,
+    sink: &mut dyn Sink,
+) -> Result<(), Failure> {
     let options = url.expose().parse::<SqliteConnectOptions>().map_err(Failure::Connecting)?;
     let options = options
         .read_only(true)
@@ -33,8 +38,16 @@ pub(super) async fn read(url: &DatabaseUrl, relation: &Relation, sink: &mut dyn 
     let positions = positions(&wanted, names.len());
     let query = args.into_iter().fold(sqlx::query(AssertSqlSafe(sql)), |query, arg| query.bind(arg));
     let mut rows = query.fetch(&mut connection);
-    while let Some(row) = rows.try_next().await? {
-        sink.row(0, &Selected { positions: &positions, row })?;
+    loop {
+        // sqlx's thread would wake this one for every row, which costs more than the row. So they gather meanwhile.
+        match rows.try_next().now_or_never().transpose()? {
+            Some(Some(row)) => sink.row(0, &Selected { positions: &positions, row })?,
+            Some(None) => break,
+            None => {
+                request.sleep(Duration::from_millis(1))?;
+                tokio::task::yield_now().await;
+            }
+        }
     }
     drop(rows);
     Ok(connection.close().await?)
