@@ -34,7 +34,7 @@
 //!
 //! [`Settings`] describes one side and [`Matching`] the key and the fields; both deserialise from
 //! configuration. [`Comparison::only`] checks one key. The cargo features `postgres`, `mysql` and `sqlite`
-//! each add their database.
+//! each add their database; one is needed, and the default is `sqlite`.
 
 mod comparison;
 mod difference;

@@ -1,6 +1,5 @@
 //! Where rows come from: the trait, and the sources that come with the crate.
 
-#[cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
 mod database;
 mod file;
 mod http;

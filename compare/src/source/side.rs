@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use evenkeel_store::DatabaseUrl;
 
-use super::{Source, file::Files, http::Api};
+use super::{Source, database::Database, file::Files, http::Api};
 use crate::{
     Settings, Variables,
     engine::filter::Filter,
@@ -24,7 +24,7 @@ impl Side {
     pub fn new(settings: Settings, variables: &Variables) -> Result<Self> {
         let settings = Arc::new(settings);
         let source: Arc<dyn Source> = match (&settings.database, settings.file.is_empty(), &settings.url) {
-            (Some(url), true, None) => database(url, &settings, variables)?,
+            (Some(url), true, None) => Arc::new(Database::new(url, &settings, variables)?),
             (None, false, None) => Arc::new(Files::new(&settings, variables)?),
             (None, true, Some(url)) => Arc::new(Api::new(url, &settings, variables)?),
             _ => return Err(invalid!("a source needs exactly one of `database`, `file` and `url`")),
@@ -62,16 +62,6 @@ impl Side {
             settings.filter.as_ref().map(|text| Filter::new(text, &settings, variables)).transpose()?;
         Ok(Self { source, settings, filter: filter.map(Arc::new) })
     }
-}
-
-#[cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
-fn database(url: &DatabaseUrl, settings: &Settings, variables: &Variables) -> Result<Arc<dyn Source>> {
-    Ok(Arc::new(super::database::Database::new(url, settings, variables)?))
-}
-
-#[cfg(not(any(feature = "postgres", feature = "mysql", feature = "sqlite")))]
-fn database(url: &DatabaseUrl, _: &Settings, _: &Variables) -> Result<Arc<dyn Source>> {
-    Err(invalid!("{url} needs evenkeel-compare's cargo feature for its database"))
 }
 
 /// A setting for another kind of source would do nothing, which its author does not expect.

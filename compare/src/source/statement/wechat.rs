@@ -41,8 +41,8 @@ pub(super) struct Wechat {
     rows: i64,
     /// For each of [`TOTALS`], its column and the sum so far.
     sums: [(Option<usize>, Decimal); 6],
-    /// The summary's header, then its figures.
-    summary_names: Option<Vec<String>>,
+    /// The summary's known totals and their columns, then their figures.
+    summary_names: Option<Vec<(usize, String)>>,
     summary: Option<Vec<Decimal>>,
 }
 
@@ -84,15 +84,19 @@ impl Layout for Wechat {
     }
 
     fn totals(&mut self, row: &mut Line<'_, '_>) -> Result<bool> {
-        let filled = row.cells.iter().map(|cell| &**cell).filter(|cell| !cell.is_empty());
+        let known = |name: &str| name == COUNT || TOTALS.iter().any(|(names, _)| names.contains(&name));
         match (&self.summary_names, &self.summary) {
             (None, _) if !row.cells.iter().any(|cell| cell == COUNT) => return Ok(false),
-            (None, _) => self.summary_names = Some(filled.map(str::to_owned).collect()),
-            (Some(names), None) if filled.clone().count() < names.len() => {
+            (None, _) => {
+                let names = row.cells.iter().map(|name| name.to_string()).enumerate();
+                self.summary_names = Some(names.filter(|(_, name)| known(name)).collect());
+            }
+            (Some(names), None) if names.iter().any(|(at, _)| row.text(*at).is_empty()) => {
                 return Err(cut_off("the rest of its summary"));
             }
-            (Some(_), None) => {
-                self.summary = Some(filled.map(|text| row.figure(text)).collect::<Result<_>>()?)
+            (Some(names), None) => {
+                self.summary =
+                    Some(names.iter().map(|(at, _)| row.figure(row.text(*at))).collect::<Result<_>>()?);
             }
             (Some(_), Some(_)) => {
                 return Err(invalid!("a row follows the summary; give each bill as a file of its own"));
@@ -136,7 +140,7 @@ impl Layout for Wechat {
     fn finish(&self) -> Result<()> {
         let (names, figures) =
             self.summary_names.as_ref().zip(self.summary.as_ref()).ok_or_else(|| cut_off("its summary"))?;
-        for (name, stated) in names.iter().zip(figures) {
+        for ((_, name), stated) in names.iter().zip(figures) {
             if name == COUNT {
                 check(COUNT, stated, &self.rows.into())?;
             }
