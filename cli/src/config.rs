@@ -13,7 +13,8 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
         let text = fs::read_to_string(path)?;
         // The parser's own report quotes the line, which may hold a password.
         let table = text.parse::<Table>().map_err(|error| {
-            let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|byte| *byte == b'\n');
+            let line =
+                text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|byte| *byte == b'\n');
             anyhow!("line {}: {}", line.count() + 1, error.message())
         })?;
         let mut settings = Value::Table(table);
@@ -42,7 +43,8 @@ fn expand(mut rest: &str) -> Result<String> {
             rest = after;
             continue;
         }
-        let (name, after) = after.split_once('}').context("a `${` is not closed; write `$${` for those characters")?;
+        let (name, after) =
+            after.split_once('}').context("a `${` is not closed; write `$${` for those characters")?;
         text += &env::var(name).map_err(|_| anyhow!("the environment variable {name} is not set"))?;
         rest = after;
     }
@@ -53,7 +55,9 @@ fn expand(mut rest: &str) -> Result<String> {
 pub(crate) fn explain(error: &toml::de::Error) -> String {
     let mut text = error.to_string().trim().replace('\n', " ");
     // Text in the wrong place may be a URL or a password.
-    if let Some((_, rest)) = text.strip_prefix("invalid type: string").and_then(|rest| rest.rsplit_once("\", expected ")) {
+    if let Some((_, rest)) =
+        text.strip_prefix("invalid type: string").and_then(|rest| rest.rsplit_once("\", expected "))
+    {
         text = format!("found text, expected {rest}");
     }
     let mut names = error.message().split('`').skip(1).step_by(2);
@@ -73,8 +77,10 @@ impl TryFrom<String> for Length {
     type Error = anyhow::Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let length = text.parse().and_then(|span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
-        let length = length.map_err(|_| anyhow!("{text:?} is not a length of time such as 500ms, 10s, 5m, 2h or 7d"))?;
+        let length =
+            text.parse().and_then(|span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+        let length = length
+            .map_err(|_| anyhow!("{text:?} is not a length of time such as 500ms, 10s, 5m, 2h or 7d"))?;
         ensure!(length.is_positive(), "{text:?} must be longer than zero");
         Ok(Self(length.unsigned_abs()))
     }

@@ -79,8 +79,14 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
         Command::Show { id, owner } => {
             for letter in find(&letters, &filter(owner, Some(id), Matching::default(), &State::ALL)).await? {
                 let message = letters.message(&letter).await?;
-                let headers = message.headers().map(|(name, value)| (name.into(), json!(value.map(String::from_utf8_lossy))));
-                format.print_message(&letter, serde_json::Value::Object(headers.collect()), message.payload())?;
+                let headers = message
+                    .headers()
+                    .map(|(name, value)| (name.into(), json!(value.map(String::from_utf8_lossy))));
+                format.print_message(
+                    &letter,
+                    serde_json::Value::Object(headers.collect()),
+                    message.payload(),
+                )?;
             }
             return Ok(());
         }
@@ -96,7 +102,8 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
         let others = found.iter().any(|letter| letter.consumer != found[0].consumer);
         ensure!(done == "retried" || !others, "several consumers hold {id}: name one with --consumer");
     }
-    let changed = if done == "retried" { letters.retry(&filter).await? } else { letters.discard(&filter).await? };
+    let changed =
+        if done == "retried" { letters.retry(&filter).await? } else { letters.discard(&filter).await? };
     if let (0, Some(id)) = (changed, &filter.id) {
         bail!("{id} was not {done}: it has not failed itself, or has just been settled");
     }

@@ -89,7 +89,9 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
 
 async fn find(messages: &Messages, id: &str) -> Result<MessageStatus> {
     let found = messages.get(id).await?;
-    found.with_context(|| format!("no message has the id {id:?}: it was never committed, or retention has removed it"))
+    found.with_context(|| {
+        format!("no message has the id {id:?}: it was never committed, or retention has removed it")
+    })
 }
 
 async fn show(messages: &Messages, id: &str, format: Format) -> Result<()> {

@@ -22,7 +22,11 @@ pub(crate) async fn run(args: Args, settings: Settings) -> Result<()> {
     let grant = args.grant.as_deref();
     let database = settings.with_schema(Database::create(&settings.url)?)?;
     if args.print {
-        return Ok(write!(io::stdout(), "{}", migration_script(database.dialect(), database.schema(), grant))?);
+        return Ok(write!(
+            io::stdout(),
+            "{}",
+            migration_script(database.dialect(), database.schema(), grant)
+        )?);
     }
     let applied = database.migrate(grant).await? as u64;
     let text = format!("{database} is up to date: {} applied", count(applied, "migration"));

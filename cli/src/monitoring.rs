@@ -48,13 +48,15 @@ struct Measured {
 impl Monitoring {
     pub(crate) async fn bind(address: &str) -> Result<Self> {
         let listener = TcpListener::bind(address).await;
-        let listener = listener.with_context(|| format!("cannot listen on {address}; give a free HOST:PORT"))?;
+        let listener =
+            listener.with_context(|| format!("cannot listen on {address}; give a free HOST:PORT"))?;
         tracing::info!("listening on http://{}", listener.local_addr()?);
         Ok(Self { listener, metrics: PrometheusBuilder::new().install_recorder()? })
     }
 
     pub(crate) async fn serve(self, database: Database, services: Vec<(String, Health)>) {
-        let watched = Arc::new(Watched { database, services, metrics: self.metrics, measured: Mutex::default() });
+        let watched =
+            Arc::new(Watched { database, services, metrics: self.metrics, measured: Mutex::default() });
         let routes = Router::new()
             .route("/healthz", get(async || "ok\n"))
             .route("/readyz", get(readiness))
@@ -79,7 +81,8 @@ async fn metrics(State(watched): State<Arc<Watched>>) -> impl IntoResponse {
     }
     let mut measured = watched.measured.lock().await;
     if measured.at.is_none_or(|at| at.elapsed() > FRESH_FOR) {
-        let outcome = tokio::time::timeout(DATABASE_DEADLINE, measure(&watched.database, &mut measured)).await;
+        let outcome =
+            tokio::time::timeout(DATABASE_DEADLINE, measure(&watched.database, &mut measured)).await;
         gauge!("evenkeel_database_up").set(u8::from(matches!(outcome, Ok(Ok(())))));
         measured.at = Some(Instant::now());
     }
@@ -88,12 +91,17 @@ async fn metrics(State(watched): State<Arc<Watched>>) -> impl IntoResponse {
 
 async fn measure(database: &Database, measured: &mut Measured) -> Result<()> {
     let backlog = Messages::new(database).backlog().await?;
-    let statuses =
-        [("pending", backlog.pending), ("scheduled", backlog.scheduled), ("held", backlog.held), ("failed", backlog.failed)];
+    let statuses = [
+        ("pending", backlog.pending),
+        ("scheduled", backlog.scheduled),
+        ("held", backlog.held),
+        ("failed", backlog.failed),
+    ];
     for (status, count) in statuses {
         gauge!("evenkeel_outbox_messages", "status" => status).set(count as f64);
     }
-    let age = backlog.oldest_pending.map_or(0.0, |oldest| Timestamp::now().duration_since(oldest).as_secs_f64());
+    let age =
+        backlog.oldest_pending.map_or(0.0, |oldest| Timestamp::now().duration_since(oldest).as_secs_f64());
     gauge!("evenkeel_outbox_oldest_pending_seconds").set(age.max(0.0));
 
     let counts = DeadLetters::new(database).counts().await?;

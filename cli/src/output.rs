@@ -35,10 +35,20 @@ impl Format {
             }
         } else if !items.is_empty() {
             let mut rows = vec![columns.iter().map(|name| name.to_uppercase()).collect::<Vec<_>>()];
-            rows.extend(items.iter().map(|item| json!(item)).map(|item| columns.iter().map(|name| cell(&item[name])).collect()));
-            let widths: Vec<_> = (0..columns.len()).map(|at| rows.iter().map(|row| row[at].width()).max().unwrap_or(0)).collect();
+            rows.extend(
+                items
+                    .iter()
+                    .map(|item| json!(item))
+                    .map(|item| columns.iter().map(|name| cell(&item[name])).collect()),
+            );
+            let widths: Vec<_> = (0..columns.len())
+                .map(|at| rows.iter().map(|row| row[at].width()).max().unwrap_or(0))
+                .collect();
             for row in &rows {
-                let padded = row.iter().zip(&widths).map(|(cell, width)| format!("{cell}{}", " ".repeat(width - cell.width())));
+                let padded = row
+                    .iter()
+                    .zip(&widths)
+                    .map(|(cell, width)| format!("{cell}{}", " ".repeat(width - cell.width())));
                 writeln!(out, "{}", padded.collect::<Vec<_>>().join("  ").trim_end())?;
             }
         }
@@ -46,20 +56,28 @@ impl Format {
     }
 
     /// Prints one message with its headers and payload. A payload that is not text is given in hexadecimal.
-    pub(crate) fn print_message(self, summary: &impl Serialize, headers: Value, payload: Option<&[u8]>) -> Result<()> {
+    pub(crate) fn print_message(
+        self,
+        summary: &impl Serialize,
+        headers: Value,
+        payload: Option<&[u8]>,
+    ) -> Result<()> {
         let mut fields: Map<_, _> = serde_json::from_value(json!(summary))?;
         fields.insert("headers".into(), headers);
         match payload.map(str::from_utf8).transpose() {
             Ok(text) => fields.insert("payload".into(), json!(text)),
             Err(_) => {
-                let hex: String = payload.unwrap_or_default().iter().map(|byte| format!("{byte:02x}")).collect();
+                let hex: String =
+                    payload.unwrap_or_default().iter().map(|byte| format!("{byte:02x}")).collect();
                 fields.insert("payload_hex".into(), hex.into())
             }
         };
         let first = ["id", "consumer", "topic", "key", "status", "error"];
-        let mut shown: Vec<_> = fields.iter().filter(|(name, value)| !value.is_null() && *name != "history").collect();
+        let mut shown: Vec<_> =
+            fields.iter().filter(|(name, value)| !value.is_null() && *name != "history").collect();
         shown.sort_by_key(|(name, _)| first.iter().position(|first| first == name).unwrap_or(first.len()));
-        let mut lines: Vec<_> = shown.iter().map(|(name, value)| format!("{name:<11} {}", cell(value))).collect();
+        let mut lines: Vec<_> =
+            shown.iter().map(|(name, value)| format!("{name:<11} {}", cell(value))).collect();
         for attempt in fields.get("history").and_then(Value::as_array).into_iter().flatten() {
             lines.push(format!("{:<11} {}  {}", "failed", cell(&attempt["at"]), cell(&attempt["error"])));
         }

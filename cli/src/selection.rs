@@ -26,11 +26,18 @@ pub(crate) struct Matching {
 }
 
 fn instant(text: &str) -> Result<Timestamp> {
-    let midnight = || Some(text.parse::<Date>().ok().filter(|_| text.len() == 10)?.to_datetime(Default::default()));
+    let midnight =
+        || Some(text.parse::<Date>().ok().filter(|_| text.len() == 10)?.to_datetime(Default::default()));
     let day = || TimeZone::UTC.to_timestamp(midnight()?).ok();
-    let ago = || Timestamp::now().checked_sub(Length::try_from(text.to_owned()).ok().filter(|_| !text.contains(':'))?.0).ok();
+    let ago = || {
+        Timestamp::now()
+            .checked_sub(Length::try_from(text.to_owned()).ok().filter(|_| !text.contains(':'))?.0)
+            .ok()
+    };
     let time = text.parse().ok().or_else(day).or_else(ago);
-    time.ok_or_else(|| anyhow!("give a time with its offset (2027-01-31T09:00Z), a date, or an age such as 2h"))
+    time.ok_or_else(|| {
+        anyhow!("give a time with its offset (2027-01-31T09:00Z), a date, or an age such as 2h")
+    })
 }
 
 /// What a change applies to.

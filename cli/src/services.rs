@@ -73,7 +73,8 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
     if let Some(monitoring) = monitoring {
         tokio::spawn(monitoring.serve(database, healths));
     }
-    let mut running: FuturesUnordered<_> = services.into_iter().map(|(_, _, service)| tokio::spawn(service)).collect();
+    let mut running: FuturesUnordered<_> =
+        services.into_iter().map(|(_, _, service)| tokio::spawn(service)).collect();
     let mut outcome = Ok(());
     while let Some(ended) = running.next().await {
         // One that is set up wrongly ends them all, each in good order.
@@ -84,7 +85,10 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
 }
 
 fn choose(consumers: &mut Vec<Consumer>, name: Option<&str>, has_broker: bool) -> Result<()> {
-    ensure!(!consumers.is_empty(), "no consumer is configured: add [consumers.NAME] to evenkeel.toml, or pass --config");
+    ensure!(
+        !consumers.is_empty(),
+        "no consumer is configured: add [consumers.NAME] to evenkeel.toml, or pass --config"
+    );
     let Some(name) = name else { return Ok(()) };
     let names: Vec<_> = consumers.iter().map(Consumer::name).collect();
     ensure!(names.contains(&name), "no consumer is named {name:?}; there are {}", names.join(", "));

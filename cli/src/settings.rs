@@ -95,7 +95,8 @@ impl Settings {
             (None, Some(url)) => url,
             (None, None) => "sqlite:evenkeel.db".parse()?,
         };
-        let schema = given(&global.schema).map(|name| name.parse()).transpose()?.or(file.database.schema.take());
+        let schema =
+            given(&global.schema).map(|name| name.parse()).transpose()?.or(file.database.schema.take());
         file.kafka.brokers = given(&global.brokers).or(file.kafka.brokers);
         Ok(Self { url, schema, format: global.format, file })
     }
@@ -120,7 +121,10 @@ impl Settings {
         let KafkaSection { brokers, properties, token_command } = &self.file.kafka;
         let Some(brokers) = brokers else { return Ok(None) };
         ensure!(!brokers.trim().is_empty(), "`brokers` under [kafka] is empty: give HOST:PORT, or remove it");
-        ensure!(!brokers.contains('@'), "brokers are given as HOST:PORT; a login goes in `properties` under [kafka]");
+        ensure!(
+            !brokers.contains('@'),
+            "brokers are given as HOST:PORT; a login goes in `properties` under [kafka]"
+        );
         let mut kafka = set_properties(Kafka::new(brokers), "", properties)?;
         if !token_command.is_empty() {
             let command = token_command.clone();
@@ -138,8 +142,10 @@ impl Settings {
 
     pub(crate) fn consumers(&self, database: &Database) -> Result<Vec<Consumer>> {
         let consumer = |(name, section): (&String, &ConsumerSection)| {
-            let mut consumer = Consumer::sql(database.clone(), name, &section.topics, &section.sql, &section.args)?;
-            consumer = with(consumer, section.max_attempts, |consumer, attempts| consumer.retry(policy(attempts)));
+            let mut consumer =
+                Consumer::sql(database.clone(), name, &section.topics, &section.sql, &section.args)?;
+            consumer =
+                with(consumer, section.max_attempts, |consumer, attempts| consumer.retry(policy(attempts)));
             consumer = with(consumer, section.timeout.map(|timeout| timeout.0), Consumer::timeout);
             consumer = with(consumer, section.lanes.map(NonZeroUsize::get), Consumer::lanes);
             consumer = with(consumer, section.batch_size.map(NonZeroUsize::get), Consumer::batch_size);
@@ -179,8 +185,9 @@ fn fetch_token(command: &[String]) -> Result<Token> {
     let output = output.with_context(|| format!("cannot run the token command {program}"))?;
     ensure!(output.status.success(), "the token command {program} failed: {}", output.status);
     // The parser's error could quote the token.
-    let response: Response = serde_json::from_slice(&output.stdout)
-        .map_err(|_| anyhow!("the token command {program} must print JSON with `access_token` and `expires_in`"))?;
+    let response: Response = serde_json::from_slice(&output.stdout).map_err(|_| {
+        anyhow!("the token command {program} must print JSON with `access_token` and `expires_in`")
+    })?;
     let expires_in = Duration::from_secs(response.expires_in);
     Ok(Token { value: response.access_token, principal: "evenkeel".into(), expires_in })
 }

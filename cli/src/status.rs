@@ -20,7 +20,11 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let (pending, scheduled, held, failed) = (outbox.pending, outbox.scheduled, outbox.held, outbox.failed);
     let mut text = format!("outbox: {pending} pending, {scheduled} scheduled, {held} held, {failed} failed");
     if let Some(oldest) = outbox.oldest_pending {
-        write!(text, "; the oldest has waited {} s", Timestamp::now().duration_since(oldest).as_secs().max(0))?;
+        write!(
+            text,
+            "; the oldest has waited {} s",
+            Timestamp::now().duration_since(oldest).as_secs().max(0)
+        )?;
     }
     if leaders.is_empty() {
         text += "\nno relay is running";
@@ -31,8 +35,11 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     for (consumer, state, count) in &counts {
         write!(text, "\nconsumer {}: {count} {}", printable(consumer), state.name())?;
     }
-    let leaders: Vec<_> = leaders.iter().map(|(lease, holder)| json!({ "lease": lease, "holder": holder })).collect();
-    let consumers: Vec<_> =
-        counts.iter().map(|(consumer, state, count)| json!({ "consumer": consumer, "status": state, "count": count })).collect();
+    let leaders: Vec<_> =
+        leaders.iter().map(|(lease, holder)| json!({ "lease": lease, "holder": holder })).collect();
+    let consumers: Vec<_> = counts
+        .iter()
+        .map(|(consumer, state, count)| json!({ "consumer": consumer, "status": state, "count": count }))
+        .collect();
     settings.format.print(&json!({ "outbox": outbox, "leaders": leaders, "consumers": consumers }), text)
 }

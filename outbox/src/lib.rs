@@ -29,10 +29,12 @@
 //! the `kafka` feature, or `evenkeel_consumer::Local`. The features `postgres`, `mysql` and `sqlite` choose the drivers.
 
 mod enqueue;
+mod filter;
 #[cfg(feature = "kafka")]
 pub mod kafka;
 mod log;
 mod message;
+mod messages;
 mod publisher;
 mod relay;
 mod replay;
@@ -45,9 +47,11 @@ pub use evenkeel_store::{
     Database, Dialect, Error, Health, InTransaction, Record, Result, RetryPolicy,
     held::{Fault, Next},
 };
+pub use filter::Filter;
 #[cfg(feature = "kafka")]
 pub use kafka::Kafka;
 pub use message::{Message, MessageId, check_topic};
+pub use messages::{Backlog, Messages};
 pub use publisher::{Publisher, Rejection, Subscription};
 pub use relay::Relay;
-pub use status::{Backlog, Filter, MessageStatus, Messages, Status};
+pub use status::{MessageStatus, Status};

@@ -21,7 +21,8 @@ async fn a_handler_is_chosen_by_type_and_sees_the_same_message_from_either_publi
         let (topic, noted) = (rig.topic.name.clone(), seen.clone());
         let consumer = (rig.typed::<Postgres>())
             .on_type(&topic, "order.paid", async move |message: Received, _| {
-                Ok(noted.lock().unwrap().push(message))
+                noted.lock().unwrap().push(message);
+                Ok(())
             })
             .on_type(&topic, "order.placed", async |step: Json<Step>, tx| {
                 record(Connection::Postgres(tx), None, step.n).await

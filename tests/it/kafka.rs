@@ -77,7 +77,8 @@ async fn other_producers_records_are_known_by_their_id_header_or_else_their_offs
     let mut rig = Rig::new(Server::Postgres, Broker::Kafka).await;
     let producer: FutureProducer = rig.topic.config().set("compression.type", "zstd").create().unwrap();
     let unindexable = [&b"\xff\0"[..], &[7; 9000]].concat();
-    let records: [(i64, &[(&str, &[u8])]); 9] = [
+    type Headers<'a> = &'a [(&'a str, &'a [u8])];
+    let records: [(i64, Headers<'_>); 9] = [
         (1, &[("id", b"uuid-1")]),
         (-1, &[("id", b"uuid-1")]),
         (2, &[("ce_source", b"a"), ("ce_id", b"1")]),

@@ -65,7 +65,8 @@ async fn a_relay_that_waits_for_acknowledgements_still_stops_in_time() {
     let (db, topic) = (Db::new(Server::Sqlite).await, Topic::missing(&kafka.brokers(), 1).create(&[]).await);
     let mut relay = db.spawn("relay --listen 127.0.0.1:0", &topic.section());
     db.enqueue_numbers(&topic.name, 0..1, 1).await;
-    until("it has published", async || db.count("evenkeel_messages WHERE status = 'published'").await == 1).await;
+    until("it has published", async || db.count("evenkeel_messages WHERE status = 'published'").await == 1)
+        .await;
     drop(kafka);
     db.enqueue_numbers(&topic.name, 1..2, 1).await;
     until_ready(&relay, false).await;
@@ -122,8 +123,11 @@ async fn a_relay_that_cannot_read_the_log_is_not_ready() {
 #[tokio::test(flavor = "multi_thread")]
 async fn consumers_stop_cleanly_at_any_moment_after_the_broker_has_gone() {
     let mut kafka = block_in_place(Kafka::start).unwrap();
-    let (db, topic) = (Db::new(Server::Postgres).await, Topic::missing(&kafka.brokers(), 2).create(&[]).await);
-    let start = |group| db.spawn("consume", &(topic.section() + &db.consumer_section(&format!("g{group}"), &topic.name)));
+    let (db, topic) =
+        (Db::new(Server::Postgres).await, Topic::missing(&kafka.brokers(), 2).create(&[]).await);
+    let start = |group| {
+        db.spawn("consume", &(topic.section() + &db.consumer_section(&format!("g{group}"), &topic.name)))
+    };
     let mut consumers: Vec<_> = (0..16).map(start).collect();
     let _relay = db.spawn("relay", &topic.section());
     db.enqueue_numbers(&topic.name, 0..10, 10).await;

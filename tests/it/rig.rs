@@ -79,7 +79,10 @@ impl Script {
             "later" => Err(Failure::retry_after(Duration::from_millis(1500), "rate limited")),
             "panic" => panic!("the handler's own bug"),
             "hang" => std::future::pending().await,
-            "dawdle" => Ok(tokio::time::sleep(Duration::from_millis(30)).await),
+            "dawdle" => {
+                tokio::time::sleep(Duration::from_millis(30)).await;
+                Ok(())
+            }
             act => match act.strip_prefix("ignore ") {
                 Some(statement) => Ok(_ = sql(statement).verbatim().script(&mut link).await),
                 None => Ok(sql(act).verbatim().script(&mut link).await?),

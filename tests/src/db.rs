@@ -213,7 +213,7 @@ impl Drop for Db {
         let remove = async move {
             let mut session = open(&server_url).session().await?;
             // After a failed test, an open transaction may be in the way.
-            sql(force.is_empty().then_some("SET lock_wait_timeout = 2").unwrap_or("SELECT 1"))
+            sql(if force.is_empty() { "SET lock_wait_timeout = 2" } else { "SELECT 1" })
                 .script(&mut session)
                 .await?;
             sql(format!("DROP DATABASE {name} {force}")).script(&mut session).await?;

@@ -72,7 +72,7 @@ impl Process {
         self.signal("TERM");
         let ended = tokio::time::timeout(Duration::from_secs(10), self.child.wait()).await;
         let status = ended.expect("it did not exit within 10 s").unwrap();
- assert!(status.success(), "{status}");
+        assert!(status.success(), "{status}");
     }
 
     pub async fn exit(&mut self) -> ExitStatus {

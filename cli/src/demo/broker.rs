@@ -13,7 +13,8 @@ fn options() -> AdminOptions {
 pub(super) async fn create_topic(kafka: &Kafka, topic: &str) -> Result<()> {
     let admin: AdminClient<Context<()>> = kafka.client(&[], &[], ())?;
     // -1 is the broker's default.
-    let created = admin.create_topics(&[NewTopic::new(topic, 3, TopicReplication::Fixed(-1))], &options()).await;
+    let created =
+        admin.create_topics(&[NewTopic::new(topic, 3, TopicReplication::Fixed(-1))], &options()).await;
     for result in created.map_err(|error| admin.inner().context().outage(error))? {
         result.map_err(|(_, code)| anyhow!("cannot create the demo's topic {topic}: {code}"))?;
     }

@@ -60,7 +60,12 @@ impl Services<'_> {
     }
 
     /// Waits until a rising count reaches `goal`.
-    async fn wait_for(&mut self, what: &str, goal: u64, progress: impl AsyncFn() -> Result<u64>) -> Result<()> {
+    async fn wait_for(
+        &mut self,
+        what: &str,
+        goal: u64,
+        progress: impl AsyncFn() -> Result<u64>,
+    ) -> Result<()> {
         let (mut last, mut moved) = (0, Instant::now());
         loop {
             let now = progress().await?;
@@ -70,7 +75,10 @@ impl Services<'_> {
             if now > last {
                 (last, moved) = (now, Instant::now());
             }
-            ensure!(moved.elapsed() < PATIENCE, "the demo is stuck at {now} of {goal} {what}; see `evenkeel status`");
+            ensure!(
+                moved.elapsed() < PATIENCE,
+                "the demo is stuck at {now} of {goal} {what}; see `evenkeel status`"
+            );
             self.relay.try_join_next().or_else(|| self.consumer.try_join_next()).transpose()?.transpose()?;
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
@@ -102,32 +110,58 @@ async fn play(args: &Args, settings: &Settings, shop: &Shop, kafka: Option<&Kafk
     let stranded = messages.backlog().await?.pending.cast_unsigned();
     services.start()?;
     services.wait_for("invoices", committed, async || shop.invoices().await).await?;
-    services.wait_for("published messages", committed, async || Ok(committed.saturating_sub(messages.backlog().await?.pending.cast_unsigned()))).await?;
+    services
+        .wait_for("published messages", committed, async || {
+            Ok(committed.saturating_sub(messages.backlog().await?.pending.cast_unsigned()))
+        })
+        .await?;
 
     let tally = services.tally.clone();
     let repeated_before = tally.duplicates();
     let replayed = messages.replay(&Filter::key(&shop.topic, shop::customer(1))).await?;
     services.wait_for("duplicates", repeated_before + replayed, async || Ok(tally.duplicates())).await?;
     services.stop.cancel();
-    services.relay.join_all().await.into_iter().chain(services.consumer.join_all().await).try_for_each(|ended| ended)?;
+    services
+        .relay
+        .join_all()
+        .await
+        .into_iter()
+        .chain(services.consumer.join_all().await)
+        .try_for_each(|ended| ended)?;
 
-    let sides = (Side::table(shop.orders_url.clone(), shop::ORDERS)?, Side::table(shop.billing_url.clone(), shop::INVOICES)?);
+    let sides = (
+        Side::table(shop.orders_url.clone(), shop::ORDERS)?,
+        Side::table(shop.billing_url.clone(), shop::INVOICES)?,
+    );
     let matching = Matching::on(["order_id"]).field("customer", Type::Text).field("cents", Type::Integer);
     let mut differences = Comparison::new(sides.0, sides.1, matching).run().await?;
     while differences.next().await?.is_some() {}
     let summary = differences.summary().await?;
 
-    let (rolled_back, duplicates, different) = (orders - committed, tally.duplicates(), summary.counts.differences());
+    let (rolled_back, duplicates, different) =
+        (orders - committed, tally.duplicates(), summary.counts.differences());
     let lines = [
-        format!("Orders are in {} and invoices in {}, with {}.", shop.orders, shop.billing, kafka.map_or("local delivery", |_| "Kafka in between")),
+        format!(
+            "Orders are in {} and invoices in {}, with {}.",
+            shop.orders,
+            shop.billing,
+            kafka.map_or("local delivery", |_| "Kafka in between")
+        ),
         format!("Placed {}: {committed} committed, {rolled_back} rolled back.", count(orders, "order")),
-        format!("Stopped the relay abruptly. {} waited in the outbox until a new one took over.", count(stranded, "message")),
+        format!(
+            "Stopped the relay abruptly. {} waited in the outbox until a new one took over.",
+            count(stranded, "message")
+        ),
         format!("Delivered {} twice. Billing skipped each repeat.", count(duplicates, "message")),
         format!(
             "Compared {} with {}: {}.",
             count(summary.left.rows, "order"),
             count(summary.right.rows, "invoice"),
-            if different == 0 { "0 differences, the books agree".into() } else { count(different, "difference") }
+            if different == 0 {
+                "0 differences, the books agree".into()
+            } else {
+                count(different, "difference")
+            }
         ),
     ];
     let outcome = json!({

@@ -52,7 +52,8 @@ impl Shop {
     pub(super) async fn place_orders(&self, numbers: RangeInclusive<u64>) -> Result<u64> {
         let (mut session, mut committed) = (self.orders.session().await?, 0);
         for number in numbers {
-            let (id, customer, cents) = (number.cast_signed(), customer(number), (number * 7919 % 20_000 + 100).cast_signed());
+            let (id, customer, cents) =
+                (number.cast_signed(), customer(number), (number * 7919 % 20_000 + 100).cast_signed());
             let mut tx = session.begin().await?;
             let order = sql(format!("INSERT INTO {ORDERS} VALUES ($1, $2, $3)"));
             order.bind(id).bind(&customer).bind(cents).execute(&mut tx).await?;
@@ -72,13 +73,15 @@ impl Shop {
 
     pub(super) fn billing_service(&self) -> Result<Consumer> {
         let values = self.billing.dialect().pick("$1::bigint, $2, $3::bigint", "?, ?, ?", "?, ?, ?");
-        let (statement, args) = (format!("INSERT INTO {INVOICES} VALUES ({values})"), ["payload.id", "key", "payload.cents"]);
+        let (statement, args) =
+            (format!("INSERT INTO {INVOICES} VALUES ({values})"), ["payload.id", "key", "payload.cents"]);
         let topics = std::slice::from_ref(&self.topic);
         Ok(Consumer::sql(self.billing.clone(), &self.topic, topics, &statement, &args.map(String::from))?)
     }
 
     pub(super) async fn invoices(&self) -> Result<u64> {
-        let count = sql(format!("SELECT count(*) FROM {INVOICES}")).row(&mut self.billing.session().await?).await?;
+        let count =
+            sql(format!("SELECT count(*) FROM {INVOICES}")).row(&mut self.billing.session().await?).await?;
         Ok(count.get::<i64>(0)?.cast_unsigned())
     }
 }
@@ -96,6 +99,9 @@ async fn ensure_unused(database: &Database) -> Result<()> {
         Err(Error::Setup(_)) => false,
         found => found?.is_some(),
     };
-    ensure!(!in_use, "the outbox in {database} is in use: give the demo a database of its own with --database-url");
+    ensure!(
+        !in_use,
+        "the outbox in {database} is in use: give the demo a database of its own with --database-url"
+    );
     Ok(())
 }

@@ -7,40 +7,35 @@
 mod attempt;
 mod batch;
 mod bracket;
+mod dispatcher;
 mod pace;
 mod queue;
 mod strikes;
 
 use std::{
-    collections::HashMap,
     convert::Infallible,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use batch::Outcome;
+use dispatcher::Dispatcher;
 use evenkeel_store::{
-    Cause, Database, Error, Health, Result,
+    Cause, Database, Error, Result,
     held::{self, Claim, HeldKeys, Side},
 };
-use pace::Pace;
-use queue::{Item, Origin, Queue, Risk};
 pub(crate) use strikes::Strikes;
 use tokio::{
     sync::{Notify, mpsc, oneshot},
-    task::{self, JoinSet},
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{Received, consumer::Setup, handler, inbox, offsets::Partitions, tally::Count};
+use crate::{Received, consumer::Setup, inbox, offsets::Partitions};
 
 /// How long running handlers get to finish when the consumer stops.
 const FINISH_WITHIN: Duration = Duration::from_secs(4);
 const DUE_POLL: Duration = Duration::from_millis(250);
 const SAVE_GAP: Duration = Duration::from_millis(200);
-/// A batch that has run this long may be hanging, so it no longer counts against the pace.
-const SLOW_BATCH: Duration = Duration::from_millis(100);
 
 /// A message, with its partition's index, and its offset and Kafka's timestamp there.
 pub(crate) struct Arrival {
@@ -188,135 +183,5 @@ fn bear_contention<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.cause() == Cause::Contention => Ok(None),
         other => other.map(Some),
-    }
-}
-
-/// Owns the queue, and starts a task for each batch.
-struct Dispatcher {
-    lanes: Arc<Lanes>,
-    queue: Queue,
-    pace: Pace,
-    tasks: JoinSet<Result<Outcome>>,
-    running: HashMap<task::Id, (Instant, Risk)>,
-    claims: u64,
-    waiting: Vec<oneshot::Sender<()>>,
-}
-
-impl Dispatcher {
-    fn new(lanes: Arc<Lanes>) -> Self {
-        let pace = Pace::new(lanes.setup.batch_size, lanes.setup.lanes);
-        let (queue, tasks, running) = (Queue::default(), JoinSet::new(), HashMap::new());
-        Self { lanes, queue, pace, tasks, running, claims: 0, waiting: Vec::new() }
-    }
-
-    async fn run(
-        &mut self,
-        mut feed: mpsc::Receiver<Feed>,
-        mut claims: mpsc::Receiver<Claim>,
-    ) -> Result<Infallible> {
-        let setup = self.lanes.setup.clone();
-        loop {
-            self.start_batches();
-            if self.queue.fresh.messages == 0 {
-                for settled in self.waiting.drain(..) {
-                    let _ = settled.send(());
-                }
-            }
-            if self.running.is_empty() {
-                setup.health.beat_within(setup.timeout + Health::STALL);
-            }
-            tokio::select! {
-                Some(joined) = self.tasks.join_next_with_id() => self.finish(joined)?,
-                Some(feed) = feed.recv(), if self.queue.fresh.has_room() => self.add_fresh(feed),
-                Some(claim) = claims.recv(), if self.queue.held.is_low() => self.add_claimed(claim),
-                () = sleep(if self.running.is_empty() { Duration::from_secs(1) } else { SLOW_BATCH }) => {}
-            }
-        }
-    }
-
-    async fn finish_running(&mut self) -> Result<()> {
-        while let Some(joined) = self.tasks.join_next_with_id().await {
-            self.finish(joined)?;
-        }
-        Ok(())
-    }
-
-    fn add_fresh(&mut self, feed: Feed) {
-        let Lanes { setup, partitions, held, .. } = &*self.lanes;
-        let mut skipped = 0;
-        for Arrival { part, offset, stamp, message } in feed.messages {
-            let careful = partitions.arrive(part, offset, stamp);
-            let route = handler::choose(&setup.routes, &message);
-            if route.is_none() {
-                partitions.finish(part, offset);
-                skipped += 1;
-                continue;
-            }
-            let key = held.key(partitions.name(part), message.topic(), message.key_bytes(), message.id());
-            let mut item = Item::new(message, key, part, route, Origin::Fresh { offset, careful });
-            setup.strikes.apply(&mut item);
-            self.queue.push(item);
-        }
-        setup.tally.add(&setup.name, Count::Skipped, skipped);
-        self.waiting.extend(feed.settled);
-    }
-
-    fn add_claimed(&mut self, claim: Claim) {
-        let Lanes { setup, partitions, .. } = &*self.lanes;
-        self.claims += 1;
-        for (claimed, record) in claim.messages.into_iter().zip(claim.records.iter()) {
-            let Some(part) = partitions.find(&claimed.part) else { continue };
-            let (message, too_old) = Received::from_held(&record);
-            let (key, route) = (claimed.key, handler::choose(&setup.routes, &message));
-            let mut item =
-                Item::new(message, key, part, route, Origin::Held { claimed, claim: self.claims, too_old });
-            setup.strikes.apply(&mut item);
-            self.queue.push(item);
-        }
-    }
-
-    fn start_batches(&mut self) {
-        let lanes = self.lanes.setup.lanes;
-        while self.running.len() < lanes {
-            let recent = self.running.values().filter(|(started, _)| started.elapsed() < SLOW_BATCH).count();
-            if recent >= self.pace.lanes() {
-                break;
-            }
-            // Messages that failed before may hang again, so they get half of the lanes at most.
-            // A suspect runs with none of them, so that a crash is charged to it alone.
-            let risks = || self.running.values().map(|(_, risk)| *risk).filter(|risk| *risk != Risk::None);
-            let allowed = match risks().max() {
-                None => Risk::Suspect,
-                Some(Risk::Retry) if risks().count() < lanes / 2 => Risk::Retry,
-                Some(_) => Risk::None,
-            };
-            let Some((items, risk)) = self.queue.take(self.pace.size(), allowed) else { break };
-            let id = self.tasks.spawn(batch::run(self.lanes.clone(), items)).id();
-            self.running.insert(id, (Instant::now(), risk));
-        }
-    }
-
-    fn finish(&mut self, joined: Result<(task::Id, Result<Outcome>), task::JoinError>) -> Result<()> {
-        let (id, outcome) = joined.map_err(|panic| Error::Unavailable(format!("a lane stopped: {panic}")))?;
-        let Outcome { done, again, signal } = outcome?;
-        let Lanes { setup, partitions, woken, .. } = &*self.lanes;
-        self.running.remove(&id);
-        self.pace.learn(signal);
-        if !done.is_empty() {
-            setup.health.beat_within(setup.timeout + Health::STALL);
-        }
-        for item in &done {
-            match item.origin {
-                Origin::Fresh { offset, careful } => {
-                    partitions.finish(item.part, offset);
-                    if careful {
-                        woken.notify_one();
-                    }
-                }
-                Origin::Held { .. } => woken.notify_one(),
-            }
-        }
-        self.queue.settle(done, again);
-        Ok(())
     }
 }

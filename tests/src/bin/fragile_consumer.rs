@@ -27,7 +27,7 @@ async fn main() -> anyhow::Result<()> {
         insert.bind(payload.message().key()).bind(payload.n).execute(tx).await?;
         Ok(())
     });
-    Ok(match brokers {
+    match brokers {
         [brokers] => {
             consumer.run(Kafka::new(brokers).property("session.timeout.ms", "1500")?, pending()).await?
         }
@@ -37,5 +37,6 @@ async fn main() -> anyhow::Result<()> {
                 .run(Local::new().consumer(consumer)?, pending())
                 .await?
         }
-    })
+    }
+    Ok(())
 }

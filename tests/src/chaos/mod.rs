@@ -71,7 +71,8 @@ pub async fn run(plan: &Plan, db: &Db, topic: &Topic, servers: Option<[&mut dyn 
         // Each fault strikes halfway through its share of the messages, once the last one has been recovered from.
         let share = |halves| plan.messages * (done * 2 + halves) / (plan.faults * 2);
         writers.write_up_to(share(1)).await;
-        catch_up(db, plan.patience, share(0) as i64 * 9 / 10).await;
+        let latest = "SELECT max(n) FROM (SELECT n FROM effects ORDER BY place DESC LIMIT 20) latest";
+        catch_up(db, plan.patience, latest, share(0) as i64).await;
         writers.allow(share(2));
         tokio::time::sleep(Duration::from_millis(random.u64(10..200))).await;
         let fault = round.pop().unwrap();
@@ -83,7 +84,7 @@ pub async fn run(plan: &Plan, db: &Db, topic: &Topic, servers: Option<[&mut dyn 
 
     db.admin.disconnect();
     let committed = db.count("ledger").await;
-    catch_up(db, plan.patience, committed).await;
+    catch_up(db, plan.patience, "SELECT count(*) FROM effects", committed).await;
     // However the faults fell, some messages come twice.
     db.app.disconnect();
     db.messages().replay(&Filter::key(&topic.name, "key-0")).await.unwrap();
@@ -98,17 +99,18 @@ pub async fn run(plan: &Plan, db: &Db, topic: &Topic, servers: Option<[&mut dyn 
     Outcome { committed, rolled_back, records_on_kafka, faults, violations }
 }
 
-/// Waits until there are this many effects, or they have stopped coming.
-async fn catch_up(db: &Db, patience: Duration, effects: i64) {
+/// Waits until a query's number reaches `goal`, or has stopped rising.
+async fn catch_up(db: &Db, patience: Duration, query: &str, goal: i64) {
     let (mut last, mut moved) = (0, Instant::now());
     db.admin.disconnect();
-    while last < effects && moved.elapsed() < patience {
-        let now = db.count("effects").await;
+    while last < goal && moved.elapsed() < patience {
+        let asked = Instant::now();
+        let now = db.number(query).await;
         if now > last {
             (last, moved) = (now, Instant::now());
         }
-        if last < effects {
-            tokio::time::sleep(Duration::from_millis(300)).await;
+        if last < goal {
+            tokio::time::sleep(Duration::from_millis(50) + asked.elapsed() * 5).await;
         }
     }
 }

@@ -1,0 +1,145 @@
+//! Looking messages up, and deciding about those that wait.
+
+use std::cmp::Reverse;
+
+use evenkeel_store::{
+    Database, Records, Result,
+    held::{self, Decision, Selection, Side},
+    sql,
+};
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::{
+    Filter, MessageStatus, Status, log,
+    status::{LOGGED_COLUMNS, logged, set_aside},
+};
+
+/// Pending messages are counted one by one up to here, and estimated beyond.
+const EXACT_COUNT: i64 = 100_000;
+
+/// What an outbox has not delivered.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Backlog {
+    /// Messages that a relay has yet to read. Above 100,000 it is an estimate.
+    pub pending: i64,
+    /// When the first of them was enqueued.
+    pub oldest_pending: Option<Timestamp>,
+    /// Messages that wait for their time.
+    pub scheduled: i64,
+    /// Messages that wait behind a failed one.
+    pub held: i64,
+    /// Messages that could not be published.
+    pub failed: i64,
+}
+
+/// The messages of an outbox.
+#[derive(Clone, Debug)]
+pub struct Messages {
+    pub(crate) database: Database,
+}
+
+impl Messages {
+    /// Those in this database.
+    pub fn new(database: impl Into<Database>) -> Self {
+        Self { database: database.into() }
+    }
+
+    /// The message with this id, until retention removes it.
+    pub async fn get(&self, id: &str) -> Result<Option<MessageStatus>> {
+        Ok(self.list(&Filter::id(id), None, 1).await?.pop())
+    }
+
+    /// A page of messages, newest first. For the next page, pass the last one's `seq` as `before`.
+    pub async fn list(
+        &self,
+        filter: &Filter,
+        before: Option<i64>,
+        limit: usize,
+    ) -> Result<Vec<MessageStatus>> {
+        let limit = limit.min(i32::MAX as usize);
+        let mut session = self.database.session().await?;
+        let mut found = Vec::new();
+        // The log comes first: a message that is set aside between the two reads is then found twice, not missed.
+        if let Some(select) = filter.in_log(LOGGED_COLUMNS) {
+            let lowest = if before.is_none() { filter.lowest_seq(&mut session).await? } else { 0 };
+            let page = select
+                .and("seq >= ?", Some(lowest).filter(|seq| *seq > 0))
+                .and("seq < ?", before)
+                .push(&format!("ORDER BY seq DESC LIMIT {limit}"));
+            found = page.rows(&mut session).await?.iter().map(logged).collect::<Result<_>>()?;
+        }
+        if let Some(selection) = filter.set_aside() {
+            found.extend(selection.list(&mut session, before, limit).await?.into_iter().map(set_aside));
+        }
+        found.sort_by_key(|message| (Reverse(message.seq), message.place.is_none()));
+        found.dedup_by_key(|message| message.seq);
+        found.truncate(limit);
+        Ok(found)
+    }
+
+    /// The message's payload and headers, as a page of one record, or of none if it has been removed since.
+    pub async fn contents(&self, message: &MessageStatus) -> Result<Records> {
+        let mut session = self.database.session().await?;
+        if let Some(place) = message.place {
+            return held::read(&mut session, &[place]).await;
+        }
+        let mut pages = log::Pages::new(log::source(&mut session).await?);
+        let mut page = pages.start();
+        let row = sql(format!(
+            "SELECT {} FROM evenkeel_outbox WHERE seq = $1",
+            log::columns(self.database.dialect())
+        ));
+        page.fill(row.bind(message.seq), &mut session).await?;
+        Ok(page.finish())
+    }
+
+    /// Has the relay try the matching failed messages now, and counts them.
+    pub async fn retry(&self, filter: &Filter) -> Result<u64> {
+        self.decide(filter, Decision::Retry).await
+    }
+
+    /// Gives up the matching failed, held and scheduled messages, and counts them. Those behind them go on.
+    pub async fn discard(&self, filter: &Filter) -> Result<u64> {
+        if filter.status.is_none_or(|status| status == Status::Scheduled) {
+            self.set_scheduled_aside(filter).await?;
+        }
+        self.decide(filter, Decision::Discard).await
+    }
+
+    /// Cancels a scheduled message. If this returns true, it will never be published.
+    pub async fn cancel(&self, id: &str) -> Result<bool> {
+        Ok(self.discard(&Filter { status: Some(Status::Scheduled), ..Filter::id(id) }).await? > 0)
+    }
+
+    async fn decide(&self, filter: &Filter, decision: Decision) -> Result<u64> {
+        let Some(selection) = filter.set_aside() else { return Ok(0) };
+        selection.decide(&self.database, decision).await
+    }
+
+    /// Counts what is not delivered.
+    pub async fn backlog(&self) -> Result<Backlog> {
+        let mut session = self.database.session().await?;
+        let first = log::first_unpassed(&mut session, EXACT_COUNT).await?;
+        let counted = sql(format!(
+            "SELECT count(*), min(created_at), max(seq), (SELECT max(seq) FROM evenkeel_outbox)
+             FROM (SELECT seq, created_at FROM evenkeel_logged WHERE seq >= $1 AND passed = 0
+                   ORDER BY seq LIMIT {EXACT_COUNT}) pending"
+        ));
+        let row = counted.bind(first).row(&mut session).await?;
+        let mut backlog = Backlog { pending: row.get(0)?, oldest_pending: row.get(1)?, ..Backlog::default() };
+        if backlog.pending == EXACT_COUNT {
+            backlog.pending += row.get::<i64>(3)? - row.get::<i64>(2)?;
+        }
+        for (_, state, count) in Selection::all(Side::Relay).count(&mut session).await? {
+            match Status::of(state) {
+                Status::Scheduled => backlog.scheduled += count,
+                Status::Held => backlog.held += count,
+                Status::Failed => backlog.failed += count,
+                _ => {}
+            }
+        }
+        Ok(backlog)
+    }
+}
