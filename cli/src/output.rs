@@ -5,9 +5,8 @@ use std::io::{self, Write};
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
-use unicode_width::UnicodeWidthStr;
 
-use crate::compare::printable;
+use crate::compare::{aligned, printable};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Format {
@@ -41,16 +40,7 @@ impl Format {
                     .map(|item| json!(item))
                     .map(|item| columns.iter().map(|name| cell(&item[name])).collect()),
             );
-            let widths: Vec<_> = (0..columns.len())
-                .map(|at| rows.iter().map(|row| row[at].width()).max().unwrap_or(0))
-                .collect();
-            for row in &rows {
-                let padded = row
-                    .iter()
-                    .zip(&widths)
-                    .map(|(cell, width)| format!("{cell}{}", " ".repeat(width - cell.width())));
-                writeln!(out, "{}", padded.collect::<Vec<_>>().join("  ").trim_end())?;
-            }
+            out.write_all(aligned(&rows, |_| false).as_bytes())?;
         }
         Ok(out.flush()?)
     }

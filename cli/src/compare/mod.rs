@@ -9,4 +9,4 @@ mod rows;
 
 pub(crate) use diff::{DiffArgs, diff};
 pub(crate) use preview::{PreviewArgs, preview};
-pub(crate) use rows::printable;
+pub(crate) use rows::{aligned, printable};

@@ -78,7 +78,7 @@ pub(crate) fn printable(text: &str) -> Cow<'_, str> {
 }
 
 /// Lines up the cells in columns. One long cell does not widen its whole column.
-pub(super) fn aligned(rows: &[Vec<String>], to_the_right: impl Fn(usize) -> bool) -> String {
+pub(crate) fn aligned(rows: &[Vec<String>], to_the_right: impl Fn(usize) -> bool) -> String {
     let mut widths = vec![0; rows.iter().map(Vec::len).max().unwrap_or(0)];
     for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
         widths[column] = widths[column].max(printable(cell).width().min(80));

@@ -75,8 +75,14 @@ pub(super) struct Member {
 
 impl Member {
     pub(super) fn join(kafka: &Kafka, setup: &Arc<Setup>, stop: &CancellationToken) -> Result<Self> {
+        // This is also how long a rebalance waits for members that a restarted broker wrongly takes for alive.
+        // The member polls whatever the handlers do, so it needs none of the usual five minutes.
+        let session: u32 =
+            kafka.given("session.timeout.ms").and_then(|millis| millis.parse().ok()).unwrap_or(0);
+        let rebalance_wait = session.max(15_000).to_string();
         let defaults = [
             ("session.timeout.ms", "10000"),
+            ("max.poll.interval.ms", &rebalance_wait),
             ("heartbeat.interval.ms", "500"),
             // So that a topic created later is soon read.
             ("topic.metadata.refresh.interval.ms", "3000"),

@@ -99,6 +99,12 @@ impl Kafka {
         KafkaPublisher::new(self.clone())
     }
 
+    /// A property that the user has set.
+    #[doc(hidden)]
+    pub fn given(&self, name: &str) -> Option<&str> {
+        self.properties.get(name).map(String::as_str)
+    }
+
     /// A client with our `defaults`, then the user's properties, then what is `fixed`.
     #[doc(hidden)]
     pub fn client<R: Role, C: FromClientConfigAndContext<Context<R>>>(
