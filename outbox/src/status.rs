@@ -109,7 +109,7 @@ pub struct MessageStatus {
     pub attempts: i64,
     /// Its first failure and the latest ones.
     pub history: Vec<Attempt>,
-    /// Its number in the outbox, which is the cursor for [`Messages::list`].
+    /// Its number in the outbox, which is the cursor for [`Messages::list`](crate::Messages::list).
     pub seq: i64,
     #[serde(skip)]
     pub(crate) place: Option<i64>,

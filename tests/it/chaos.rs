@@ -84,7 +84,13 @@ async fn the_checker_catches_broken_dedup() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_checker_catches_a_cursor_that_misses_late_commits() {
     // With one ancient id for every transaction, the cursor is a plain sequence number.
-    let violations = sabotaged(&["evenkeel_outbox"], "NEW.txid := '1'", 10).await;
+    // Some writers dawdle until the relay has read past their rows, however busy the machine is.
+    let change = "NEW.txid := '1';
+                  FOR i IN 1..CASE WHEN NEW.seq % 7000 = 100 THEN 200 ELSE 0 END LOOP
+                      EXIT WHEN EXISTS (SELECT FROM evenkeel_subscriptions WHERE done_seq >= NEW.seq);
+                      PERFORM pg_sleep(0.1);
+                  END LOOP";
+    let violations = sabotaged(&["evenkeel_outbox"], change, 10).await;
     assert!(violations.lost > 0 && violations.doubled == 0, "{violations:?}");
 }
 

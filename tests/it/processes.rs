@@ -168,7 +168,8 @@ async fn rolling_restarts_with_slow_and_failing_handlers_end_with_no_lag() {
 #[tokio::test(flavor = "multi_thread")]
 async fn sigterm_in_a_rebalance_that_cannot_finish_ends_the_process_in_time() {
     let (db, topic) = (Db::new(Server::Sqlite).await, Topic::new().await);
-    let config = topic.section().replace("3000", "60000") + &db.consumer_section(&topic.name, &topic.name);
+    let config =
+        topic.section().replace("= 3000", "= 60000") + &db.consumer_section(&topic.name, &topic.name);
     let mut members = [(); 2].map(|()| db.spawn("consume", &config));
     until("both read", async || db.number("SELECT count(DISTINCT holder) FROM evenkeel_offsets").await == 2)
         .await;
