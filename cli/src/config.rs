@@ -3,7 +3,6 @@
 use std::{env, fs, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use jiff::{Span, SpanRelativeTo};
 use serde::{Deserialize, de::DeserializeOwned};
 use toml::{Table, Value};
 
@@ -68,7 +67,7 @@ pub(crate) fn explain(error: &toml::de::Error) -> String {
     nearest.map_or_else(|| text.clone(), |nearest| format!("{text}; did you mean `{nearest}`?"))
 }
 
-/// A length of time, such as `500ms`, `10m` or `7d`.
+/// A length of time that is not zero.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Length(pub(crate) Duration);
@@ -77,11 +76,8 @@ impl TryFrom<String> for Length {
     type Error = anyhow::Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let length =
-            text.parse().and_then(|span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
-        let length = length
-            .map_err(|_| anyhow!("{text:?} is not a length of time such as 500ms, 10s, 5m, 2h or 7d"))?;
-        ensure!(length.is_positive(), "{text:?} must be longer than zero");
-        Ok(Self(length.unsigned_abs()))
+        let evenkeel_store::Length(length) = text.parse()?;
+        ensure!(!length.is_zero(), "{text:?} must be longer than zero");
+        Ok(Self(length))
     }
 }

@@ -2,12 +2,15 @@
 
 use anyhow::{Result, bail, ensure};
 use evenkeel_consumer::{DeadLetter, DeadLetterFilter, DeadLetters, State};
+use evenkeel_ops::Act;
 use serde_json::json;
 
 use crate::{
     output::count,
-    selection::{Matching, Paging, Target},
+    paging::Paging,
+    selection::{Matching, Target},
     settings::Settings,
+    users,
 };
 
 #[derive(clap::Subcommand)]
@@ -68,7 +71,8 @@ fn filter(owner: Owner, id: Option<String>, matching: Matching, default: &[State
 }
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
-    let (letters, format) = (DeadLetters::new(settings.checked_database().await?), settings.format);
+    let database = settings.checked_database().await?;
+    let (letters, format) = (DeadLetters::new(&database), settings.format);
     let (done, change) = match command {
         Command::List { all, owner, matching, paging } => {
             let filter = filter(owner, None, matching, if all { &DeadLetterFilter::WAITING } else { &[] });
@@ -102,8 +106,12 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
         let others = found.iter().any(|letter| letter.consumer != found[0].consumer);
         ensure!(done == "retried" || !others, "several consumers hold {id}: name one with --consumer");
     }
-    let changed =
-        if done == "retried" { letters.retry(&filter).await? } else { letters.discard(&filter).await? };
+    let by = users::operator(&database).await?;
+    let act = |action| Act::on_messages(&by, action, filter.id.as_deref(), &filter);
+    let changed = match done {
+        "retried" => act("dead_letters.retry").around(&database, letters.retry(&filter)).await?,
+        _ => act("dead_letters.discard").around(&database, letters.discard(&filter)).await?,
+    };
     if let (0, Some(id)) = (changed, &filter.id) {
         bail!("{id} was not {done}: it has not failed itself, or has just been settled");
     }

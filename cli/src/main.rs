@@ -1,5 +1,6 @@
 //! The `evenkeel` command: configuration and wiring.
 
+mod audit;
 mod compare;
 mod config;
 mod dead_letters;
@@ -8,10 +9,13 @@ mod messages;
 mod migrate;
 mod monitoring;
 mod output;
+mod paging;
+mod reconcile;
 mod selection;
 mod services;
 mod settings;
 mod status;
+mod users;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -85,6 +89,23 @@ enum Command {
     Diff(Box<compare::DiffArgs>),
     /// Prints every row of a source as it is read
     Preview(Box<compare::PreviewArgs>),
+    /// Runs a job, then whatever is due; made for cron
+    Reconcile(reconcile::Args),
+    /// Looks into past runs
+    #[command(subcommand)]
+    Runs(reconcile::runs::Command),
+    /// Looks into what runs found, and ignores, comments on or assigns it
+    #[command(subcommand)]
+    Discrepancies(reconcile::discrepancies::Command),
+    /// Looks into repairs, decides about them, and makes them
+    #[command(subcommand)]
+    Compensations(reconcile::compensations::Command),
+    /// Manages users and their API tokens
+    #[command(subcommand)]
+    Users(users::Command),
+    /// Looks into what people did
+    #[command(subcommand)]
+    Audit(audit::Command),
 }
 
 async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
@@ -93,6 +114,12 @@ async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
         Command::Diff(args) => return compare::diff(*args, &global).await,
         Command::Preview(args) => return compare::preview(*args, &global).await,
         Command::Demo(args) => return demo::run(args, settings()?).await,
+        Command::Reconcile(args) => return reconcile::run(args, settings()?).await,
+        Command::Runs(command) => reconcile::runs::run(command, settings()?).await?,
+        Command::Discrepancies(command) => reconcile::discrepancies::run(command, settings()?).await?,
+        Command::Compensations(command) => reconcile::compensations::run(command, settings()?).await?,
+        Command::Users(command) => users::run(command, settings()?).await?,
+        Command::Audit(command) => audit::run(command, settings()?).await?,
         Command::Migrate(args) => migrate::run(args, settings()?).await?,
         Command::Relay(args) => services::run(Parts::Relay, args, settings()?).await?,
         Command::Consume { name, args } => services::run(Parts::Consumers(name), args, settings()?).await?,

@@ -1,13 +1,16 @@
 //! `evenkeel messages`.
 
 use anyhow::{Context, Result, bail};
+use evenkeel_ops::Act;
 use evenkeel_outbox::{Filter, MessageStatus, Messages, Status};
 use serde_json::{Value, json};
 
 use crate::{
     output::{Format, count},
-    selection::{Matching, Paging, Target},
+    paging::Paging,
+    selection::{Matching, Target},
     settings::Settings,
+    users,
 };
 
 #[derive(clap::Subcommand)]
@@ -57,7 +60,10 @@ fn filter(status: Option<Status>, id: Option<String>, matching: Matching) -> Fil
 }
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
-    let (messages, format) = (Messages::new(settings.checked_database().await?), settings.format);
+    let database = settings.checked_database().await?;
+    let (messages, format, by) =
+        (Messages::new(&database), settings.format, users::operator(&database).await?);
+    let act = |action, filter: &Filter| Act::on_messages(&by, action, filter.id.as_deref(), filter);
     let (done, applies_to, changed, filter) = match command {
         Command::List { status, matching, paging } => {
             let filter = filter(status, None, matching);
@@ -68,17 +74,32 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
         Command::Show { id } => return show(&messages, &id, format).await,
         Command::Retry(change) => {
             let filter = change.filter()?;
-            ("retried", "failed", messages.retry(&filter).await?, filter)
+            (
+                "retried",
+                "failed",
+                act("messages.retry", &filter).around(&database, messages.retry(&filter)).await?,
+                filter,
+            )
         }
         Command::Discard(change) => {
             let mut filter = change.filter()?;
             // The messages that wait behind a failure are sound, and nobody means to lose them unless they say so.
             filter.status = filter.status.or(filter.id.is_none().then_some(Status::Failed));
-            ("discarded", "failed, held or scheduled", messages.discard(&filter).await?, filter)
+            (
+                "discarded",
+                "failed, held or scheduled",
+                act("messages.discard", &filter).around(&database, messages.discard(&filter)).await?,
+                filter,
+            )
         }
         Command::Replay(change) => {
             let filter = change.filter()?;
-            ("replayed", "published", messages.replay(&filter).await?, filter)
+            (
+                "replayed",
+                "published",
+                act("messages.replay", &filter).around(&database, messages.replay(&filter)).await?,
+                filter,
+            )
         }
     };
     if let (0, Some(id)) = (changed, &filter.id) {

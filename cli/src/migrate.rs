@@ -29,6 +29,15 @@ pub(crate) async fn run(args: Args, settings: Settings) -> Result<()> {
         )?);
     }
     let applied = database.migrate(grant).await? as u64;
+    for target in settings.reconciler(&database)?.sql_targets() {
+        match target.create_guard().await {
+            Ok(false) => {}
+            Ok(true) => tracing::info!("created evenkeel_applied in {target}, where compensations run"),
+            Err(error) => tracing::warn!(
+                "compensations cannot run on {target} yet ({error}); as its owner, run `evenkeel migrate --database-url URL --grant ROLE`"
+            ),
+        }
+    }
     let text = format!("{database} is up to date: {} applied", count(applied, "migration"));
     settings.format.print(&json!({ "applied": applied }), text)
 }

@@ -79,6 +79,13 @@ fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
         Value::String(text) => printable(text).into(),
+        Value::Array(items) if items.is_empty() => "-".into(),
+        Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(", "),
+        Value::Object(members) => members
+            .iter()
+            .map(|(name, value)| format!("{}={}", printable(name), cell(value)))
+            .collect::<Vec<_>>()
+            .join(" "),
         other => printable(&other.to_string()).into(),
     }
 }

@@ -1,13 +1,9 @@
-//! The flags that choose messages and page through them, for the outbox and for dead letters alike.
+//! The flags that choose messages, for the outbox and for dead letters alike.
 
 use anyhow::{Result, anyhow, ensure};
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
-use serde::Serialize;
 
-use crate::{config::Length, output::Format};
-
-const PAGE: usize = 2000;
-const TEXT_LIMIT: usize = 50;
+use crate::config::Length;
 
 #[derive(Default, PartialEq, clap::Args)]
 pub(crate) struct Matching {
@@ -25,7 +21,7 @@ pub(crate) struct Matching {
     pub(crate) until: Option<Timestamp>,
 }
 
-fn instant(text: &str) -> Result<Timestamp> {
+pub(crate) fn instant(text: &str) -> Result<Timestamp> {
     let midnight =
         || Some(text.parse::<Date>().ok().filter(|_| text.len() == 10)?.to_datetime(Default::default()));
     let day = || TimeZone::UTC.to_timestamp(midnight()?).ok();
@@ -57,46 +53,6 @@ impl Target {
     pub(crate) fn ensure_chosen(&self, other_filter: bool) -> Result<()> {
         let chosen = self.all || other_filter || self.id.is_some() || self.matching != Matching::default();
         ensure!(chosen, "say which messages: give an id, a filter such as --topic, or --all");
-        Ok(())
-    }
-}
-
-#[derive(clap::Args)]
-pub(crate) struct Paging {
-    /// The most to print [default: 50 as text, all as JSON]
-    #[arg(long, value_name = "N")]
-    limit: Option<usize>,
-    /// Continues a list, from the cursor that it ended with
-    #[arg(long, value_name = "CURSOR")]
-    before: Option<i64>,
-}
-
-impl Paging {
-    /// Prints page after page. `list` takes a cursor and a size.
-    pub(crate) async fn print<T: Serialize>(
-        &self,
-        format: Format,
-        columns: &[&str],
-        cursor: fn(&T) -> i64,
-        list: impl AsyncFn(Option<i64>, usize) -> evenkeel_store::Result<Vec<T>>,
-    ) -> Result<()> {
-        let mut left = self.limit.unwrap_or(if format == Format::Text { TEXT_LIMIT } else { usize::MAX });
-        let mut before = self.before;
-        while left > 0 {
-            let size = left.min(PAGE);
-            let page = list(before, size).await?;
-            format.print_list(&page, columns)?;
-            if page.len() < size {
-                if page.is_empty() && before == self.before && format == Format::Text {
-                    eprintln!("Nothing matches.");
-                }
-                return Ok(());
-            }
-            (before, left) = (page.last().map(cursor), left - size);
-        }
-        if let Some(before) = before {
-            eprintln!("For older ones, add --before {before}");
-        }
         Ok(())
     }
 }

@@ -35,7 +35,7 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
     let stop = stop_on_signal()?;
     let (database, kafka) = (settings.database()?, settings.kafka()?);
     let relay = settings.relay(&database).switch_publisher(args.switch_publisher);
-    let mut consumers = settings.consumers(&database)?;
+    let (mut consumers, reconciler) = (settings.consumers(&database)?, settings.reconciler(&database)?);
     if let Parts::Consumers(name) = &parts {
         choose(&mut consumers, name.as_deref(), kafka.is_some())?;
     }
@@ -56,6 +56,8 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
             let name = format!("consumer {}", consumer.name());
             services.push((name, consumer.health(), consumer.run(kafka.clone(), shutdown()).boxed()));
         }
+    } else if consumers.is_empty() && parts == Parts::All {
+        tracing::info!("no brokers and no consumers are configured, so messages stay in the outbox");
     } else if consumers.is_empty() {
         let mut supervisor = Supervisor::new("the relay".into(), &database, &relay.health());
         let Some(()) = stop.run_until_cancelled(supervisor.start()).await.transpose()? else { return Ok(()) };
@@ -67,6 +69,10 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
         // With no broker in between, the relay and the consumers are one.
         let local = consumers.into_iter().try_fold(Local::new(), Local::consumer)?;
         services.push(("relay".into(), relay.health(), relay.run(local, shutdown()).boxed()));
+    }
+
+    if parts == Parts::All {
+        services.push(("reconciler".into(), reconciler.health(), reconciler.serve(shutdown()).boxed()));
     }
 
     let healths = services.iter().map(|(name, health, _)| (name.clone(), health.clone())).collect();

@@ -10,7 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use evenkeel_consumer::{Consumer, Isolation};
+use evenkeel_ops::Webhook;
 use evenkeel_outbox::{Kafka, Relay, kafka::Token};
+use evenkeel_reconciler::{Job, Reconciler};
 use evenkeel_store::{Database, DatabaseUrl, RetryPolicy, Schema};
 use serde::Deserialize;
 use toml::{Table, Value};
@@ -28,6 +30,8 @@ struct File {
     kafka: KafkaSection,
     relay: RelaySection,
     consumers: BTreeMap<String, ConsumerSection>,
+    jobs: BTreeMap<String, Job>,
+    alerts: Option<Webhook>,
 }
 
 #[derive(Default, Deserialize)]
@@ -138,6 +142,15 @@ impl Settings {
         let relay = with(Relay::new(database), lease, |relay, term| relay.lease(term.0));
         let relay = with(relay, retention, |relay, retention| relay.retention(retention.0));
         with(relay, max_attempts, |relay, attempts| relay.retry(policy(attempts)))
+    }
+
+    pub(crate) fn reconciler(&self, database: &Database) -> Result<Reconciler> {
+        let reconciler = with(Reconciler::new(database), self.file.alerts.clone(), Reconciler::alerts);
+        Ok(self
+            .file
+            .jobs
+            .iter()
+            .try_fold(reconciler, |reconciler, (name, job)| reconciler.job(name, job.clone()))?)
     }
 
     pub(crate) fn consumers(&self, database: &Database) -> Result<Vec<Consumer>> {

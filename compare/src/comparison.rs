@@ -12,7 +12,7 @@ use std::{
 use tokio::sync::mpsc;
 
 use crate::{
-    Batch, Hand, Matching, Progress, Request, Side, Summary,
+    Batch, Hand, Layout, Matching, Progress, Request, Side, Summary,
     engine::{
         Context,
         join::Join,
@@ -21,7 +21,7 @@ use crate::{
         scan::{Scan, Scanned},
     },
     error::{Error, ErrorKind, Result, invalid, listed},
-    source::folded,
+    source::{Only, folded},
     summary::Tally,
     totals::Ledger,
 };
@@ -32,7 +32,8 @@ pub struct Comparison {
     sides: [Side; 2],
     matching: Arc<Matching>,
     space: Space,
-    only: Option<Vec<String>>,
+    only: Option<Arc<Only>>,
+    with_equal: bool,
     progress: Progress,
 }
 
@@ -48,6 +49,7 @@ impl Comparison {
             matching: Arc::new(matching),
             space,
             only: None,
+            with_equal: false,
             progress: Progress::default(),
         }
     }
@@ -66,8 +68,20 @@ impl Comparison {
 
     /// Compares one key only, given as a value for each of its fields. A table is searched by it and a `lookup`
     /// is used where there is one; other sources are read through.
-    pub fn only<S: Into<String>>(mut self, key: impl IntoIterator<Item = S>) -> Self {
-        self.only = Some(key.into_iter().map(Into::into).collect());
+    pub fn only<S: Into<String>>(self, key: impl IntoIterator<Item = S>) -> Self {
+        self.among(vec![key.into_iter().map(|value| Some(value.into())).collect()], true)
+    }
+
+    /// Like [`Comparison::only`], for up to some hundred keys, in which `None` is NULL. A `lookup` serves only
+    /// for one. Without `search`, every source is read through, which also finds a key that is stored padded.
+    pub fn among(mut self, keys: Vec<Vec<Option<String>>>, search: bool) -> Self {
+        self.only = Some(Arc::new(Only { keys, search }));
+        self
+    }
+
+    /// Reports the keys on which the sides agree as well, in [`Batch::pairs`].
+    pub fn with_equal(mut self) -> Self {
+        self.with_equal = true;
         self
     }
 
@@ -87,6 +101,7 @@ impl Comparison {
         (summary.left, summary.right) = (left.summary, right.summary);
         let context = Arc::new(Context {
             plan: left.plan,
+            with_equal: self.with_equal,
             time_digits: left.time_digits.into_iter().zip(right.time_digits).map(Into::into).collect(),
             places: [left.places, right.places],
         });
@@ -126,7 +141,7 @@ impl Comparison {
         if key.is_empty() || distinct.len() < key.len() || distinct.contains("") {
             return Err(invalid!("the key must name the fields that identify a row, each once"));
         }
-        if self.only.as_ref().is_some_and(|only| only.len() != key.len()) {
+        if self.only.iter().flat_map(|only| &only.keys).any(|only| only.len() != key.len()) {
             return Err(invalid!("a look-up needs one value for each of {}", listed(key)));
         }
         if self.sides.iter().any(|side| ![0, key.len()].contains(&side.settings.sum_by.len())) {
@@ -183,11 +198,21 @@ impl Comparison {
             &matching.key,
             &side.settings,
         );
+        columns.extend(plan::columns_of(matching.carried.keys(), &matching.key, &side.settings));
         columns.extend(side.filter.iter().flat_map(|filter| filter.columns()));
         Request {
             key_columns: plan::columns_of(&matching.key, &matching.key, &side.settings),
             columns,
-            key: self.only.clone().map(|values| matching.key.iter().cloned().zip(values).collect()),
+            key: match self.only.as_deref() {
+                Some(Only { keys, search: true }) if keys.len() == 1 => matching
+                    .key
+                    .iter()
+                    .zip(&keys[0])
+                    .map(|(name, value)| Some((name.clone(), value.clone()?)))
+                    .collect(),
+                _ => None,
+            },
+            only: self.only.clone(),
             gauge: self.progress.gauge(hand),
             cancelled: stop.0.clone(),
         }
@@ -238,6 +263,11 @@ impl Differences {
     /// The names of the other fields that are compared.
     pub fn fields(&self) -> impl Iterator<Item = &str> {
         self.context.plan.fields[self.context.plan.keys..].iter().map(|field| field.name.as_str())
+    }
+
+    /// How the fields were read.
+    pub fn layout(&self) -> Layout {
+        Layout::of(&self.context)
     }
 
     /// The share of the keys that has been matched, from 0 to 1.

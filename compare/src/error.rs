@@ -130,3 +130,15 @@ pub(crate) fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> Strin
     }
     shown.join(", ")
 }
+
+impl From<Error> for evenkeel_store::Error {
+    fn from(error: Error) -> Self {
+        let message =
+            error.hand().map_or_else(|| error.to_string(), |hand| format!("on the {hand}: {error}"));
+        match error.kind() {
+            ErrorKind::Invalid => Self::Invalid(message),
+            ErrorKind::Missing => Self::Missing(message),
+            ErrorKind::Unavailable | ErrorKind::Cancelled => Self::Unavailable(message),
+        }
+    }
+}

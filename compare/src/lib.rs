@@ -40,26 +40,33 @@ mod comparison;
 mod difference;
 mod engine;
 mod error;
+mod layout;
 mod limits;
 mod notation;
 mod preview;
 mod progress;
 mod settings;
 mod source;
+mod spreadsheet;
 mod summary;
 mod totals;
 mod value;
 
 pub use comparison::{Comparison, Differences};
-pub use difference::{Batch, Difference, Found, Hand, Kind};
+pub use difference::{Batch, Difference, Found, Hand, Kind, Pair};
+pub use engine::filter::Condition;
 pub use error::{Error, ErrorKind, Result};
+pub use layout::{Layout, Slot};
 pub use preview::Seen;
 pub use progress::Progress;
+#[doc(hidden)]
+pub use settings::scalar;
 pub use settings::{
     Bytes, ClockChange, DateOrder, DecimalMark, Derivation, Field, Format, Matching, Origin, Paging, Preset,
     Scale, Secret, Settings, Tolerance, Variables, Zone,
 };
 pub use source::{Column, Part, Precision, Request, Row, Side, Sink, Source, Wanted};
+pub use spreadsheet::write_csv;
 pub use summary::{Counts, SideSummary, Summary};
 pub use totals::Total;
 pub use value::{Decimal, Type, Value};

@@ -36,7 +36,7 @@ pub struct SideSummary {
 }
 
 /// Keys, by what became of them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Counts {
     /// Equal on both sides, the tolerated included.
     pub matched: u64,

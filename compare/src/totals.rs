@@ -15,7 +15,7 @@ use crate::{
 ///
 /// The sides are added up as they are read, and the causes as rows are matched. Each cause is its rows on the
 /// left less its rows on the right, so the five add up to [`Total::gap`] exactly.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Total {
     /// In upper case. It is empty where there is no currency field, or that is NULL.

@@ -38,7 +38,7 @@ pub struct DeadLetter {
 }
 
 /// Which dead letters. Every field that is set must match.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct DeadLetterFilter {
     /// Where they stand. With none, only those that are parked.
     pub states: Vec<State>,

@@ -20,24 +20,60 @@ pub struct Migration {
     pub sqlite: &'static str,
 }
 
+/// A step that only adds, so that all earlier programs still work.
+macro_rules! adding {
+    ($version:literal, $file:literal) => {
+        Migration {
+            version: $version,
+            compatible_with: 1,
+            postgres: include_str!(concat!("../postgres/", $file, ".sql")),
+            mysql: include_str!(concat!("../mysql/", $file, ".sql")),
+            sqlite: include_str!(concat!("../sqlite/", $file, ".sql")),
+        }
+    };
+}
+
 /// Every step, oldest first.
-pub const MIGRATIONS: &[Migration] = &[Migration {
-    version: 1,
-    compatible_with: 1,
-    postgres: include_str!("../postgres/0001_delivery.sql"),
-    mysql: include_str!("../mysql/0001_delivery.sql"),
-    sqlite: include_str!("../sqlite/0001_delivery.sql"),
-}];
+pub const MIGRATIONS: &[Migration] =
+    &[adding!(1, "0001_delivery"), adding!(3, "0003_operations"), adding!(4, "0004_reconciliation"), GUARD];
+
+/// The one table that another database needs for compensations to run their SQL on it. It is safe to repeat.
+pub const GUARD: Migration = adding!(5, "0005_guard");
 
 /// What a role needs at run time on every server: rights, and the tables that they apply to.
 pub const GRANTS: &[(&str, &[&str])] = &[
     ("SELECT", &["evenkeel_migrations", "evenkeel_logged", "evenkeel_messages"]),
-    ("SELECT, INSERT", &["evenkeel_outbox"]),
+    ("SELECT, INSERT", &["evenkeel_outbox", "evenkeel_audit"]),
+    (
+        "SELECT, INSERT, DELETE",
+        &["evenkeel_applied", "evenkeel_events", "evenkeel_samples", "evenkeel_pauses"],
+    ),
     ("SELECT, UPDATE", &["evenkeel_log"]),
     ("SELECT, INSERT, UPDATE", &["evenkeel_leases", "evenkeel_subscriptions", "evenkeel_consumers"]),
     (
         "SELECT, INSERT, UPDATE, DELETE",
         &["evenkeel_held", "evenkeel_held_keys", "evenkeel_inbox", "evenkeel_offsets", "evenkeel_requests"],
+    ),
+    (
+        "SELECT, INSERT, UPDATE, DELETE",
+        &[
+            "evenkeel_due",
+            "evenkeel_users",
+            "evenkeel_tokens",
+            "evenkeel_throttles",
+            "evenkeel_alerts",
+            "evenkeel_instances",
+        ],
+    ),
+    (
+        "SELECT, INSERT, UPDATE, DELETE",
+        &[
+            "evenkeel_jobs",
+            "evenkeel_runs",
+            "evenkeel_discrepancies",
+            "evenkeel_compensations",
+            "evenkeel_tallies",
+        ],
     ),
 ];
 

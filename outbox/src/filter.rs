@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use crate::{Status, log};
 
 /// Which messages. Every field that is set must match.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct Filter {
     /// Where they stand.
     pub status: Option<Status>,

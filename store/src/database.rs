@@ -135,6 +135,11 @@ impl Database {
         self.dialect
     }
 
+    /// Whether it was opened with this URL.
+    pub fn is_at(&self, url: &DatabaseUrl) -> bool {
+        self.url.as_ref() == Some(url)
+    }
+
     /// The schema, if one was named.
     pub fn schema(&self) -> Option<&Schema> {
         self.schema.as_ref()

@@ -13,6 +13,15 @@ pub enum Error {
     /// What the caller named is not there, or not yet.
     #[error("{0}")]
     Missing(String),
+    /// The caller is not allowed to.
+    #[error("{0}")]
+    Denied(String),
+    /// What the caller named is not in a state that allows it.
+    #[error("{0}")]
+    Conflict(String),
+    /// Nothing is wrong, but it is too early.
+    #[error("{0}")]
+    Later(String),
     /// The tables or the settings need a person's attention.
     #[error("{0}")]
     Setup(String),
@@ -25,6 +34,13 @@ pub enum Error {
     /// The database refused a statement.
     #[error(transparent)]
     Database(#[from] sqlx::Error),
+}
+
+/// JSON that evenkeel stored itself, so only an edit by hand gets here.
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Setup(format!("a row of evenkeel's tables is damaged: {error}"))
+    }
 }
 
 impl Error {

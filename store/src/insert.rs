@@ -16,6 +16,8 @@ pub struct Insert<'a> {
     columns: Vec<Column<'a>>,
     rows: usize,
     if_absent: bool,
+    /// The unique key, if rows that it already has are overwritten.
+    replace_by: Option<&'static str>,
 }
 
 struct Column<'a> {
@@ -37,7 +39,7 @@ impl<'a> Column<'a> {
 impl<'a> Insert<'a> {
     /// Starts one.
     pub fn into(table: &'static str) -> Self {
-        Self { table, columns: Vec::new(), rows: 0, if_absent: false }
+        Self { table, columns: Vec::new(), rows: 0, if_absent: false, replace_by: None }
     }
 
     /// Adds a column, with a value for each row.
@@ -71,9 +73,29 @@ impl<'a> Insert<'a> {
         self
     }
 
+    /// Sends a value only once if every row has it.
+    pub fn sharing_repeats(mut self) -> Self {
+        // The first column keeps its list, since it is the lists that make the rows.
+        for column in self.columns.iter_mut().skip(1) {
+            if let Value::List(values) = &mut column.values
+                && values.len() > 1
+                && values.iter().all(|value| *value == values[0])
+            {
+                column.values = values.swap_remove(0);
+            }
+        }
+        self
+    }
+
     /// Skips the rows that a unique key already has.
     pub fn if_absent(mut self) -> Self {
         self.if_absent = true;
+        self
+    }
+
+    /// Overwrites the rows that this unique key, a list of columns, already has. The count then means nothing.
+    pub fn or_replace(mut self, key: &'static str) -> Self {
+        self.replace_by = Some(key);
         self
     }
 
@@ -105,8 +127,21 @@ impl<'a> Insert<'a> {
         };
         let names = self.columns.iter().map(|column| column.name).collect::<Vec<_>>().join(", ");
         let (ignore, if_absent) = if self.if_absent { ("{ignore} ", " {if absent}") } else { ("", "") };
-        let text = format!("INSERT {ignore}INTO {} ({names}) {source}{if_absent}", self.table);
+        let replace = self.replace_by.map(|key| self.replacing(dialect, key)).unwrap_or_default();
+        let text = format!("INSERT {ignore}INTO {} ({names}) {source}{if_absent}{replace}", self.table);
         values.into_iter().fold(sql(text), Sql::bind)
+    }
+
+    fn replacing(&self, dialect: Dialect, key: &str) -> String {
+        let assign = |Column { name, .. }: &Column<'_>| match dialect {
+            Dialect::MySql => format!("{name} = VALUES({name})"),
+            _ => format!("{name} = excluded.{name}"),
+        };
+        let assignments = self.columns.iter().map(assign).collect::<Vec<_>>().join(", ");
+        match dialect {
+            Dialect::MySql => format!(" ON DUPLICATE KEY UPDATE {assignments}"),
+            _ => format!(" ON CONFLICT ({key}) DO UPDATE SET {assignments}"),
+        }
     }
 
     fn tuples(&self, rows: Range<usize>) -> (String, Vec<Value<'a>>) {

@@ -1,5 +1,5 @@
 //! The database layer that evenkeel's crates share: one handle for PostgreSQL, MySQL and SQLite, a thin
-//! layer of portable SQL, and the mechanisms that recur (leases, the retry policy, held keys).
+//! layer of portable SQL, and the mechanisms that recur (leases, the retry policy, due work, held keys).
 //!
 //! A service needs only [`Database`], and seldom that: a sqlx pool converts into one.
 //!
@@ -44,12 +44,15 @@ macro_rules! each_driver {
 mod database;
 mod dialect;
 mod driver;
+mod due;
 mod error;
 mod health;
 pub mod held;
 mod insert;
 mod lease;
+mod length;
 mod migrate;
+mod named;
 mod record;
 mod retry;
 mod row;
@@ -61,16 +64,18 @@ mod value;
 pub use database::Database;
 pub use dialect::{Dialect, Schema};
 pub use driver::{Backend, Connection, InTransaction};
+pub use due::{Item, Queue};
 pub use error::{Error, Result};
 pub use health::Health;
 pub use insert::Insert;
 pub use lease::{Lease, holder_name};
+pub use length::Length;
 pub use migrate::migration_script;
 pub use record::{Record, Records};
 pub use retry::{Cause, RetryPolicy, Supervisor};
 pub use row::{Column, Row};
 pub use session::{Executor, Link, Session, Tx};
-pub use sql::{Sql, sql};
+pub use sql::{Sql, now, sql};
 pub use sqlx;
 pub use url::{DatabaseUrl, InvalidUrl};
 pub use value::Value;

@@ -61,8 +61,8 @@ impl Error {
         match self {
             Self::Database(error) => Cause::of(error),
             Self::Unavailable(_) | Self::Fenced(_) => Cause::Outage,
-            Self::Setup(_) | Self::Missing(_) => Cause::Transient,
-            Self::Invalid(_) => Cause::Permanent,
+            Self::Setup(_) | Self::Missing(_) | Self::Later(_) => Cause::Transient,
+            Self::Invalid(_) | Self::Denied(_) | Self::Conflict(_) => Cause::Permanent,
         }
     }
 }
@@ -90,11 +90,15 @@ impl Default for RetryPolicy {
 
 impl RetryPolicy {
     /// The wait after this many failures, or `None` if they are too many.
-    /// Up to a quarter is taken off at random, so that what failed together does not return together.
     pub fn delay(&self, failures: u32) -> Option<Duration> {
+        (failures < self.max_attempts).then(|| self.wait(failures))
+    }
+
+    /// The wait after this many failures, for what is never given up.
+    /// Up to a quarter is taken off at random, so that what failed together does not return together.
+    pub fn wait(&self, failures: u32) -> Duration {
         let doubled = self.first_delay.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1)));
-        (failures < self.max_attempts)
-            .then(|| doubled.min(self.max_delay).mul_f64(1.0 - fastrand::f64() / 4.0))
+        doubled.min(self.max_delay).mul_f64(1.0 - fastrand::f64() / 4.0)
     }
 }
 
@@ -144,7 +148,7 @@ impl Supervisor {
         }
         self.health.fail(text);
         self.database.disconnect();
-        tokio::time::sleep(Self::WAITS.delay(self.failures).unwrap_or(Self::WAITS.max_delay)).await;
+        tokio::time::sleep(Self::WAITS.wait(self.failures)).await;
     }
 }
 

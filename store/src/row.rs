@@ -39,6 +39,11 @@ impl Row {
     pub fn get<'r, T: Column<'r>>(&'r self, index: usize) -> Result<T> {
         T::read(self, index)?.ok_or_else(|| undecodable(index, "it is NULL").into())
     }
+
+    /// The JSON text at this index, parsed. NULL is read as JSON's `null`.
+    pub fn json<T: serde::de::DeserializeOwned>(&self, index: usize) -> Result<T> {
+        Ok(serde_json::from_slice(self.get::<Option<&[u8]>>(index)?.unwrap_or(b"null"))?)
+    }
 }
 
 /// A type that a column can be read as.
@@ -56,6 +61,13 @@ impl<'r, T: Column<'r>> Column<'r> for Option<T> {
 impl Column<'_> for i64 {
     fn read(row: &Row, index: usize) -> Result<Option<Self>> {
         Ok(each_driver!(&row.0, AnyRow(row) => row.try_get_unchecked(index))?)
+    }
+}
+
+/// From an integer column, since the databases share no other type for it.
+impl Column<'_> for bool {
+    fn read(row: &Row, index: usize) -> Result<Option<Self>> {
+        Ok(i64::read(row, index)?.map(|number| number != 0))
     }
 }
 

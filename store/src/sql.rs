@@ -25,6 +25,11 @@ pub fn sql<'a>(text: impl Into<Cow<'a, str>>) -> Sql<'a> {
     Sql { text: text.into(), values: Vec::new(), deadline: DEADLINE, verbatim: false }
 }
 
+/// The database's time.
+pub async fn now(on: &mut impl Executor) -> Result<jiff::Timestamp> {
+    sql("SELECT {now}").row(on).await?.get(0)
+}
+
 /// A statement with its parameters; see [`sql`].
 #[derive(Clone, Debug)]
 #[must_use]
@@ -112,6 +117,15 @@ impl<'a> Sql<'a> {
     /// Its only row.
     pub async fn row(self, on: &mut impl Executor) -> Result<Row> {
         Ok(self.optional(on).await?.ok_or(sqlx::Error::RowNotFound)?)
+    }
+
+    /// Runs an insert of one row, and gives the `id` that the database chose.
+    pub async fn new_id(self, on: &mut impl Executor) -> Result<i64> {
+        if on.dialect() != Dialect::MySql {
+            return self.push("RETURNING id").row(on).await?.get(0);
+        }
+        self.execute(on).await?;
+        sql("SELECT CAST(LAST_INSERT_ID() AS SIGNED)").row(on).await?.get(0)
     }
 
     /// The first column of each row.

@@ -82,6 +82,7 @@ macro_rules! value_from {
 
 value_from! {
     i64 => Int(Into::into),
+    bool => Int(Into::into),
     usize => Int(|count| i64::try_from(count).unwrap_or(i64::MAX)),
     Duration => Int(millis),
     &'a str => Text(Into::into),

@@ -45,6 +45,7 @@ mod kafka;
 mod log_order;
 mod outages;
 mod processes;
+mod reconcile;
 mod restore;
 mod retention;
 mod rig;

@@ -75,7 +75,7 @@ pub(crate) struct DiffArgs {
 }
 
 pub(crate) async fn diff(args: DiffArgs, global: &Global) -> Result<ExitCode> {
-    let comparison = args.comparison()?;
+    let comparison = args.comparison().await?;
     let bar = Bar::new();
     let mut differences =
         bar.while_reading(comparison.progress(), comparison.run()).await.map_err(with_flag)?;
@@ -129,7 +129,7 @@ async fn list(
     let texts = batches.map(|batch| {
         tokio::task::spawn_blocking(move || {
             let batch = batch?;
-            let mut text = String::with_capacity(512 * batch.iter().len());
+            let mut text = String::with_capacity(512 * batch.pairs().len());
             batch.iter().for_each(|difference| write(difference, &mut text));
             anyhow::Ok(text)
         })
@@ -144,7 +144,7 @@ async fn list(
 }
 
 impl DiffArgs {
-    fn comparison(&self) -> Result<Comparison> {
+    async fn comparison(&self) -> Result<Comparison> {
         let mut file = self.sources.file()?;
         let mut side = |hand: Hand, source: &Option<String>, own| {
             let table = match file.remove(hand.name()) {
@@ -157,6 +157,8 @@ impl DiffArgs {
         let left = side(Hand::Left, &self.left_source, &self.left).context("on the left")?;
         let right = side(Hand::Right, &self.right_source, &self.right).context("on the right")?;
 
+        left.fetch().await?;
+        right.fetch().await?;
         let mut comparison = Comparison::new(left, right, self.matching(file)?);
         if let Some(Bytes(bytes)) = self.memory {
             comparison = comparison.memory(bytes.try_into()?);

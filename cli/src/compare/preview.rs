@@ -28,6 +28,7 @@ pub(crate) struct PreviewArgs {
 
 pub(crate) async fn preview(args: PreviewArgs, global: &Global) -> Result<ExitCode> {
     let side = args.sources.side(args.sources.file()?, args.source.as_deref(), &[])?;
+    side.fetch().await?;
     let mut printer = Printer {
         format: global.format,
         names: Vec::new(),
@@ -68,7 +69,7 @@ impl Printer {
                 self.names = names.to_vec();
                 match format {
                     Format::Text => self.held.push(names.to_vec()),
-                    Format::Csv => rows::csv(names, &mut line),
+                    Format::Csv => evenkeel_compare::write_csv(names, &mut line),
                     Format::Json => {}
                 }
             }
@@ -80,7 +81,7 @@ impl Printer {
                 self.held.push(cells.iter().map(|cell| cell.clone().unwrap_or_default()).collect());
             }
             (Seen::Row(cells), Format::Csv) => {
-                rows::csv(cells.iter().map(|cell| cell.as_deref().unwrap_or("")), &mut line)
+                evenkeel_compare::write_csv(cells.iter().map(|cell| cell.as_deref().unwrap_or("")), &mut line)
             }
             (Seen::Row(cells), Format::Json) => {
                 let mut serializer = serde_json::Serializer::new(&mut self.out);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use evenkeel_compare::{Decimal, Difference, Found, Hand, Kind, SideSummary, Summary, Total, Value};
+use evenkeel_compare::{Counts, Decimal, Difference, Found, Hand, Kind, SideSummary, Summary, Total, Value};
 use indicatif::HumanCount;
 
 use super::rows;
@@ -58,25 +58,32 @@ impl Report {
             ));
         }
 
-        let mut verdict = format!("{} equal", HumanCount(counts.matched));
-        if counts.tolerated > 0 {
-            verdict += &format!(" ({} within tolerance or precision)", HumanCount(counts.tolerated));
-        }
-        let kinds =
-            Kind::ALL.iter().zip([counts.only_left, counts.only_right, counts.mismatch, counts.duplicate]);
-        let kinds: Vec<_> = kinds
-            .filter(|(_, count)| *count > 0)
-            .map(|(kind, count)| format!("{} {kind}", HumanCount(count)))
-            .collect();
-        sections.push(match counts.differences() {
-            0 => format!("{verdict}, no differences\n"),
-            all => format!("{verdict}, {} different: {}\n", HumanCount(all), kinds.join(", ")),
-        });
-        if !summary.totals.is_empty() {
-            sections.push(rows::aligned(&totals(&summary.totals), |column| column > 0));
-        }
+        sections.push(verdict(counts, &summary.totals));
         sections.join("\n")
     }
+}
+
+/// The counts and the totals.
+pub(crate) fn verdict(counts: Counts, sums: &[Total]) -> String {
+    let mut sections = Vec::new();
+    let mut verdict = format!("{} equal", HumanCount(counts.matched));
+    if counts.tolerated > 0 {
+        verdict += &format!(" ({} within tolerance or precision)", HumanCount(counts.tolerated));
+    }
+    let kinds =
+        Kind::ALL.iter().zip([counts.only_left, counts.only_right, counts.mismatch, counts.duplicate]);
+    let kinds: Vec<_> = kinds
+        .filter(|(_, count)| *count > 0)
+        .map(|(kind, count)| format!("{} {kind}", HumanCount(count)))
+        .collect();
+    sections.push(match counts.differences() {
+        0 => format!("{verdict}, no differences\n"),
+        all => format!("{verdict}, {} different: {}\n", HumanCount(all), kinds.join(", ")),
+    });
+    if !sums.is_empty() {
+        sections.push(rows::aligned(&totals(sums), |column| column > 0));
+    }
+    sections.join("\n")
 }
 
 fn side(hand: Hand, side: &SideSummary) -> Vec<String> {

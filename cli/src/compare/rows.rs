@@ -3,7 +3,7 @@
 use std::{borrow::Cow, io};
 
 use anyhow::{Context, Result};
-use evenkeel_compare::{Difference, Differences, Hand, Value};
+use evenkeel_compare::{Difference, Differences, Hand, Value, write_csv};
 use unicode_width::UnicodeWidthStr;
 
 /// A reader that stops early, as `head` does, is no failure.
@@ -22,7 +22,7 @@ pub(super) fn difference_header(differences: &Differences) -> String {
         names.extend(["file", "line", "count"].map(|name| format!("{hand}_{name}")));
     }
     let mut header = String::new();
-    csv(names, &mut header);
+    write_csv(names, &mut header);
     header
 }
 
@@ -42,27 +42,7 @@ pub(super) fn difference(difference: Difference<'_>, width: usize, out: &mut Str
             difference.count(hand).cast_signed().into(),
         ]);
     }
-    csv(cells.into_iter().map(|cell| cell.into_text().unwrap_or_default()), out);
-}
-
-/// Appends a line of CSV. A cell that a spreadsheet would run as a formula gets an apostrophe in front.
-pub(super) fn csv(cells: impl IntoIterator<Item: AsRef<str>>, out: &mut String) {
-    for (at, cell) in cells.into_iter().enumerate() {
-        let cell = cell.as_ref();
-        let is_number = || {
-            cell.strip_prefix('-')
-                .is_some_and(|rest| rest.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.'))
-        };
-        let is_formula = cell.starts_with(['\t', '\r'])
-            || cell.trim_start().starts_with(['=', '+', '-', '@']) && !is_number();
-        let (comma, guard) = (if at == 0 { "" } else { "," }, if is_formula { "'" } else { "" });
-        if cell.contains([',', ';', '\t', '"', '\n', '\r']) {
-            out.extend([comma, "\"", guard, &cell.replace('"', "\"\""), "\""]);
-        } else {
-            out.extend([comma, guard, cell]);
-        }
-    }
-    out.push('\n');
+    write_csv(cells.into_iter().map(|cell| cell.into_text().unwrap_or_default()), out);
 }
 
 /// Spells out the characters that a terminal would obey or hide.

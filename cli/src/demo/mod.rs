@@ -1,6 +1,7 @@
 //! `evenkeel demo`: an order service and a billing service go through real faults, and their books are compared.
 
 mod broker;
+mod drift;
 mod shop;
 
 use std::{
@@ -9,9 +10,9 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use evenkeel_compare::{Comparison, Matching, Side, Type};
 use evenkeel_consumer::{Local, Tally};
 use evenkeel_outbox::{Filter, Kafka, Messages, Relay};
+use evenkeel_reconciler::{CompensationFilter, CompensationStatus, Scope};
 use serde_json::json;
 use shop::Shop;
 use tokio::task::JoinSet;
@@ -129,14 +130,17 @@ async fn play(args: &Args, settings: &Settings, shop: &Shop, kafka: Option<&Kafk
         .chain(services.consumer.join_all().await)
         .try_for_each(|ended| ended)?;
 
-    let sides = (
-        Side::table(shop.orders_url.clone(), shop::ORDERS)?,
-        Side::table(shop.billing_url.clone(), shop::INVOICES)?,
-    );
-    let matching = Matching::on(["order_id"]).field("customer", Type::Text).field("cents", Type::Integer);
-    let mut differences = Comparison::new(sides.0, sides.1, matching).run().await?;
-    while differences.next().await?.is_some() {}
-    let summary = differences.summary().await?;
+    let reconciler = drift::reconciler(shop, committed)?;
+    let summary = reconciler.reconcile(drift::JOB, Scope::default()).await?.run.report;
+    drift::plant(shop).await?;
+    let drifted = reconciler.reconcile(drift::JOB, Scope::default()).await?;
+    let proposed = CompensationFilter {
+        job: Some(drift::JOB.into()),
+        status: Some(CompensationStatus::Proposed),
+        awaiting: None,
+    };
+    let waiting = reconciler.desk().compensations(&proposed, None, 10).await?;
+    let (found, repaired) = (drifted.run.report.counts.differences(), drifted.afterwards.resolved);
 
     let (rolled_back, duplicates, different) =
         (orders - committed, tally.duplicates(), summary.counts.differences());
@@ -155,18 +159,35 @@ async fn play(args: &Args, settings: &Settings, shop: &Shop, kafka: Option<&Kafk
         format!("Delivered {} twice. Billing skipped each repeat.", count(duplicates, "message")),
         format!(
             "Compared {} with {}: {}.",
-            count(summary.left.rows, "order"),
-            count(summary.right.rows, "invoice"),
+            count(summary.left_rows, "order"),
+            count(summary.right_rows, "invoice"),
             if different == 0 {
                 "0 differences, the books agree".into()
             } else {
                 count(different, "difference")
             }
         ),
+        format!(
+            "Changed invoices behind billing's back. The next comparison found {}.",
+            count(found, "difference")
+        ),
+        format!(
+            "Repaired {repaired} automatically, as the rule allows up to {} EUR.",
+            drift::AUTOMATIC_UP_TO
+        ),
     ];
+    let waits = waiting.iter().map(|it| {
+        let amount = it.stake.amount.clone().unwrap_or_default();
+        format!(
+            "Compensation {}, for {} and {amount} {}, waits for approval.",
+            it.id, it.key, it.stake.currency
+        )
+    });
+    let lines: Vec<_> = lines.into_iter().chain(waits).collect();
     let outcome = json!({
         "placed": orders, "committed": committed, "rolled_back": rolled_back, "stranded": stranded,
-        "duplicates": duplicates, "orders": summary.left.rows, "invoices": summary.right.rows, "differences": different,
+        "duplicates": duplicates, "orders": summary.left_rows, "invoices": summary.right_rows, "differences": different,
+        "drift_found": found, "repaired": repaired, "awaiting_approval": waiting.len(),
     });
     settings.format.print(&outcome, lines.join("\n"))?;
     Ok(ExitCode::from(u8::from(different > 0)))

@@ -8,6 +8,8 @@ use evenkeel_outbox::{Message, Outbox};
 use evenkeel_store::{Database, DatabaseUrl, Dialect, Error, sql};
 use serde_json::json;
 
+use super::drift::JOB;
+
 pub(super) const ORDERS: &str = "evenkeel_demo_orders";
 pub(super) const INVOICES: &str = "evenkeel_demo_invoices";
 const TOPIC_PREFIX: &str = "evenkeel.demo.";
@@ -25,6 +27,12 @@ pub(super) fn customer(order: u64) -> String {
     format!("customer-{}", order % 23)
 }
 
+/// An order's amount in euros, with some cents too many.
+pub(super) fn amount(order: u64, extra_cents: u64) -> String {
+    let cents = order * 7919 % 20_000 + 100 + extra_cents;
+    format!("{}.{:02}", cents / 100, cents % 100)
+}
+
 impl Shop {
     /// On SQLite billing has a file of its own, beside the orders'. On a server they share the database.
     pub(super) async fn open(url: &DatabaseUrl) -> Result<Self> {
@@ -36,10 +44,12 @@ impl Shop {
         ensure_unused(&orders).await?;
         for (database, table) in [(&orders, ORDERS), (&billing, INVOICES)] {
             database.migrate(None).await?;
+            let money = database.dialect().pick("NUMERIC(12, 2)", "DECIMAL(12, 2)", "TEXT");
             // No unique key, so that an invoice written twice would show.
             sql(format!(
                 "DROP TABLE IF EXISTS {table};
-                 CREATE TABLE {table} (order_id BIGINT NOT NULL, customer VARCHAR(40) NOT NULL, cents BIGINT NOT NULL)"
+                 CREATE TABLE {table} (order_id BIGINT NOT NULL, customer VARCHAR(40) NOT NULL, amount {money} NOT NULL,
+                                       currency CHAR(3) NOT NULL)"
             ))
             .script(&mut database.session().await?)
             .await?;
@@ -51,13 +61,13 @@ impl Shop {
     /// Places each order in a transaction of its own, rolls every tenth back, and counts the others.
     pub(super) async fn place_orders(&self, numbers: RangeInclusive<u64>) -> Result<u64> {
         let (mut session, mut committed) = (self.orders.session().await?, 0);
+        let cast = self.orders.dialect().pick("::numeric", "", "");
         for number in numbers {
-            let (id, customer, cents) =
-                (number.cast_signed(), customer(number), (number * 7919 % 20_000 + 100).cast_signed());
+            let (id, customer, amount) = (number.cast_signed(), customer(number), amount(number, 0));
             let mut tx = session.begin().await?;
-            let order = sql(format!("INSERT INTO {ORDERS} VALUES ($1, $2, $3)"));
-            order.bind(id).bind(&customer).bind(cents).execute(&mut tx).await?;
-            let message = Message::json(&self.topic, &json!({ "id": id, "cents": cents }))?.key(&customer);
+            let order = sql(format!("INSERT INTO {ORDERS} VALUES ($1, $2, $3{cast}, 'EUR')"));
+            order.bind(id).bind(&customer).bind(&amount).execute(&mut tx).await?;
+            let message = Message::json(&self.topic, &json!({ "id": id, "amount": amount }))?.key(&customer);
             Outbox::new().enqueue(&mut tx.connection(), message).await?;
             if number % 10 == 0 {
                 tx.rollback().await?;
@@ -72,9 +82,11 @@ impl Shop {
     }
 
     pub(super) fn billing_service(&self) -> Result<Consumer> {
-        let values = self.billing.dialect().pick("$1::bigint, $2, $3::bigint", "?, ?, ?", "?, ?, ?");
-        let (statement, args) =
-            (format!("INSERT INTO {INVOICES} VALUES ({values})"), ["payload.id", "key", "payload.cents"]);
+        let values = self.billing.dialect().pick("$1::bigint, $2, $3::numeric", "?, ?, ?", "?, ?, ?");
+        let (statement, args) = (
+            format!("INSERT INTO {INVOICES} VALUES ({values}, 'EUR')"),
+            ["payload.id", "key", "payload.amount"],
+        );
         let topics = std::slice::from_ref(&self.topic);
         Ok(Consumer::sql(self.billing.clone(), &self.topic, topics, &statement, &args.map(String::from))?)
     }
@@ -93,6 +105,7 @@ async fn ensure_unused(database: &Database) -> Result<()> {
         "SELECT 1 FROM evenkeel_log
          WHERE EXISTS (SELECT 1 FROM evenkeel_outbox WHERE topic NOT LIKE '{TOPIC_PREFIX}%')
             OR EXISTS (SELECT 1 FROM evenkeel_held WHERE topic NOT LIKE '{TOPIC_PREFIX}%')
+            OR EXISTS (SELECT 1 FROM evenkeel_jobs WHERE name <> '{JOB}')
             OR EXISTS (SELECT 1 FROM evenkeel_subscriptions) AND NOT EXISTS (SELECT 1 FROM evenkeel_outbox)"
     ));
     let in_use = match others.optional(&mut session).await {

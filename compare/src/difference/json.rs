@@ -1,6 +1,6 @@
 //! A difference as a line of JSON. There may be millions, so it is written straight from the packed rows.
 
-use super::{Difference, Found, Hand, Kind};
+use super::{Difference, Found, Hand, Kind, Pair};
 use crate::{
     engine::{plan::Planned, record},
     value::json,
@@ -23,7 +23,7 @@ impl Difference<'_> {
         out.push_str("{\"kind\":\"");
         out.push_str(self.kind().name());
         out.push_str("\",\"key\":");
-        write_object(&self.batch.context.plan.fields, self.packed_key(), out);
+        self.write_key(out);
         out.push_str(",\"fields\":[");
         for (at, field) in self.differing().enumerate() {
             if at > 0 {
@@ -54,7 +54,7 @@ impl Difference<'_> {
             out.extend([",\"", hand.name(), "_rows\":["]);
             for (at, row) in self.rows(hand).enumerate() {
                 out.push_str(if at == 0 { "" } else { "," });
-                row.write_json(&LISTED, out);
+                row.write_open(out);
                 out.push('}');
             }
             out.push(']');
@@ -62,7 +62,20 @@ impl Difference<'_> {
     }
 }
 
+impl Pair<'_> {
+    /// Appends the key as a JSON object.
+    #[inline]
+    pub fn write_key(self, out: &mut String) {
+        write_object(&self.batch.context.plan.fields, self.packed_key(), out);
+    }
+}
+
 impl Found<'_> {
+    /// Appends a JSON object of `values`, with `file` and `line` if it has a place, and leaves it open for more.
+    pub fn write_open(self, out: &mut String) {
+        self.write_json(&LISTED, out);
+    }
+
     #[inline(always)]
     fn write_json(self, names: &Names, out: &mut String) {
         out.push_str(names.values);

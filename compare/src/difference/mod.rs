@@ -2,7 +2,12 @@
 
 mod json;
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{
+    fmt,
+    ops::{Deref, Range},
+    str::FromStr,
+    sync::Arc,
+};
 
 use crate::{
     Value,
@@ -11,10 +16,12 @@ use crate::{
         plan::Planned,
         record::{self, Record},
     },
+    error::{Error, invalid, quoted},
 };
 
 /// One of the two sides.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Hand {
     /// The first.
     Left,
@@ -31,7 +38,8 @@ impl Hand {
         ["left", "right"][self as usize]
     }
 
-    pub(crate) fn other(self) -> Self {
+    /// The other one.
+    pub fn other(self) -> Self {
         Self::BOTH[1 - self as usize]
     }
 }
@@ -43,7 +51,7 @@ impl fmt::Display for Hand {
 }
 
 /// How the sides disagree about a key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     /// Only the left has it.
@@ -63,6 +71,17 @@ impl Kind {
     /// `only_left`, `only_right`, `mismatch` or `duplicate`.
     pub fn name(self) -> &'static str {
         ["only_left", "only_right", "mismatch", "duplicate"][self as usize]
+    }
+}
+
+impl FromStr for Kind {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let found = Self::ALL.into_iter().find(|kind| kind.name() == text);
+        found.ok_or_else(|| {
+            invalid!("{} is not one of {}", quoted(text), Self::ALL.map(Self::name).join(", "))
+        })
     }
 }
 
@@ -102,7 +121,8 @@ pub struct Batch {
 }
 
 struct Entry {
-    kind: Kind,
+    /// `None` if the sides agree.
+    kind: Option<Kind>,
     fields: Range<usize>,
     records: [Range<usize>; 2],
     counts: [u64; 2],
@@ -110,8 +130,13 @@ struct Entry {
 
 impl Batch {
     /// The differences.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = Difference<'_>> {
-        self.entries.iter().map(|entry| Difference { batch: self, entry })
+    pub fn iter(&self) -> impl Iterator<Item = Difference<'_>> {
+        self.pairs().filter_map(Pair::difference)
+    }
+
+    /// The differences, and under [`with_equal`](crate::Comparison::with_equal) the keys that agree.
+    pub fn pairs(&self) -> impl ExactSizeIterator<Item = Pair<'_>> {
+        self.entries.iter().map(|entry| Pair { batch: self, entry })
     }
 
     pub(crate) fn new(context: Arc<Context>) -> Self {
@@ -119,7 +144,13 @@ impl Batch {
     }
 
     #[inline(always)]
-    pub(crate) fn push(&mut self, kind: Kind, fields: &[usize], left: &Evidence<'_>, right: &Evidence<'_>) {
+    pub(crate) fn push(
+        &mut self,
+        kind: Option<Kind>,
+        fields: &[usize],
+        left: &Evidence<'_>,
+        right: &Evidence<'_>,
+    ) {
         #[inline(always)]
         fn append<T: Copy>(all: &mut Vec<T>, more: &[T]) -> Range<usize> {
             all.extend_from_slice(more);
@@ -148,17 +179,39 @@ impl fmt::Debug for Batch {
     }
 }
 
-/// One key on which the sides disagree.
+/// One key on which the sides disagree. It has the methods of a [`Pair`].
 #[derive(Clone, Copy)]
 pub struct Difference<'a> {
+    pair: Pair<'a>,
+    kind: Kind,
+}
+
+impl Difference<'_> {
+    /// How they disagree.
+    pub fn kind(self) -> Kind {
+        self.kind
+    }
+}
+
+impl<'a> Deref for Difference<'a> {
+    type Target = Pair<'a>;
+
+    fn deref(&self) -> &Pair<'a> {
+        &self.pair
+    }
+}
+
+/// What the two sides have under one key.
+#[derive(Clone, Copy)]
+pub struct Pair<'a> {
     batch: &'a Batch,
     entry: &'a Entry,
 }
 
-impl<'a> Difference<'a> {
-    /// How they disagree.
-    pub fn kind(self) -> Kind {
-        self.entry.kind
+impl<'a> Pair<'a> {
+    /// The difference, unless they agree.
+    pub fn difference(self) -> Option<Difference<'a>> {
+        self.entry.kind.map(|kind| Difference { pair: self, kind })
     }
 
     /// The key's fields and values.

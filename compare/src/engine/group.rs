@@ -49,11 +49,13 @@ fn added(mut sum: Buffer, next: Record<'_>, plan: &Plan) -> Option<Buffer> {
     let mut body = Buffer::default();
     body.write(so_far.body.len() + 2 * record::OVERHEAD, |cursor| cursor.copy(so_far.key));
     let pairs = record::values(so_far.body).zip(record::values(next.body));
-    for (field, (a, b)) in plan.fields.iter().zip(pairs).skip(plan.keys) {
+    for (at, (field, (a, b))) in plan.fields.iter().zip(pairs).enumerate().skip(plan.keys) {
         let value = match (a.unpack(), b.unpack()) {
             (Value::Number(a), Value::Number(b)) if field.sum => Value::Number(&a + &b),
             (Value::Null, value) | (value, Value::Null) if field.sum => value,
-            (a, b) => (a == b).then_some(a)?,
+            (a, b) if a == b => a,
+            _ if at >= plan.compared => Value::Null,
+            _ => return None,
         };
         body.put(&value);
     }

@@ -69,7 +69,14 @@ impl<'a> Join<'a> {
             records: Vec::new(),
             groups: Vec::new(),
             buffer: Vec::new(),
-            judge: Judge { context, batch, send, tally: Tally::default(), differing: Vec::new() },
+            judge: Judge {
+                context,
+                batch,
+                send,
+                tally: Tally::default(),
+                differing: Vec::new(),
+                twin: record::Buffer::default(),
+            },
         }
     }
 
@@ -106,7 +113,7 @@ impl<'a> Join<'a> {
         self.buffer = buffer;
         for rows in &self.keys {
             match rows {
-                [Rows::One(_), Rows::Twin(_)] => self.judge.tally.counts.matched += 1,
+                [Rows::One(at), Rows::Twin(place)] => self.judge.twins(&self.records[*at..], *place)?,
                 _ => self.judge.key(*rows, &self.records, &self.groups)?,
             }
         }
@@ -182,9 +189,23 @@ struct Judge<'a> {
     send: &'a dyn Fn(Batch) -> Result<()>,
     tally: Tally,
     differing: Vec<usize>,
+    twin: record::Buffer,
 }
 
 impl Judge<'_> {
+    /// Counts a key whose right row, at `place`, has the bytes of the first of `records`.
+    #[inline(always)]
+    fn twins(&mut self, records: &[u8], place: u64) -> Result<()> {
+        self.tally.counts.matched += 1;
+        let Some(left) = self.context.with_equal.then(|| Record::first(records)).flatten() else {
+            return Ok(());
+        };
+        self.twin.clear();
+        self.twin.put_record(left.body, left.key.len(), place);
+        self.batch.push(None, &[], &Evidence::one(left.bytes, 1), &Evidence::one(&self.twin, 1));
+        if self.batch.is_full() { self.flush() } else { Ok(()) }
+    }
+
     fn key(&mut self, rows: [Rows; 2], records: &[u8], groups: &[Group]) -> Result<()> {
         let (left, right) = (rows[0].evidence(records, groups), rows[1].evidence(records, groups));
         self.differing.clear();
@@ -195,19 +216,19 @@ impl Judge<'_> {
             _ => self.compare(left.body(), right.body()),
         };
         self.tally.counts.add(cause);
-        if cause == Cause::Equal {
-            return Ok(());
-        }
-
-        for (hand, side) in [(Hand::Left, &left), (Hand::Right, &right)] {
+        for (hand, side) in
+            [(Hand::Left, &left), (Hand::Right, &right)].into_iter().filter(|_| cause != Cause::Equal)
+        {
             let ledger = self.tally.explained.of(cause, hand);
             match rows[hand as usize] {
                 Rows::Many(at) => ledger.merge(&groups[at].ledger),
                 _ => ledger.count(&self.context.plan, side.body())?,
             }
         }
-        if let Cause::Difference(kind) = cause {
-            self.batch.push(kind, &self.differing, &left, &right);
+        match cause {
+            Cause::Difference(kind) => self.batch.push(Some(kind), &self.differing, &left, &right),
+            _ if self.context.with_equal => self.batch.push(None, &[], &left, &right),
+            _ => {}
         }
         if self.batch.is_full() { self.flush() } else { Ok(()) }
     }
@@ -215,7 +236,7 @@ impl Judge<'_> {
     fn compare(&mut self, left: &[u8], right: &[u8]) -> Cause {
         let (plan, mut cause) = (&self.context.plan, Cause::Equal);
         let mut theirs = record::values(right);
-        for (at, left) in record::values(left).enumerate() {
+        for (at, left) in record::values(left).enumerate().take(plan.compared) {
             let Some(right) = theirs.next().filter(|right| *right != left) else { continue };
             match closely(&plan.fields[at], self.context.time_digits[at], left, right) {
                 Agreement::Equal => {}

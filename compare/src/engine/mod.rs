@@ -22,6 +22,7 @@ pub(crate) mod shape;
 #[derive(Debug)]
 pub(crate) struct Context {
     pub plan: plan::Plan,
+    pub with_equal: bool,
     /// For each field, the digits of a second that the left and the right side keep.
     pub time_digits: Vec<[u8; 2]>,
     pub places: [scan::Places; 2],

@@ -2,6 +2,8 @@
 
 use std::{ops::Range, sync::Arc};
 
+use foldhash::HashSet;
+
 use super::{
     filter::Sieve,
     plan::Plan,
@@ -12,7 +14,7 @@ use crate::{
     Hand, Part, Row, Settings, Side, Type, Value, Wanted,
     error::{Error, Result, listed, quoted},
     notation::{Reader, time::Written},
-    source::Style,
+    source::{Only, Style},
 };
 
 /// The room that is made ready for a row's next fields.
@@ -27,8 +29,8 @@ pub(crate) struct Packer {
     /// Reads the currency ahead of its turn, for a scale that depends on it.
     currency: Option<Shaper>,
     sieve: Option<Sieve>,
-    /// During a look-up, the one key that is wanted.
-    only: Option<Buffer>,
+    /// During a look-up, the keys that are wanted.
+    only: Option<HashSet<Vec<u8>>>,
     /// The last row's values, and where each starts.
     body: Buffer,
     starts: Vec<usize>,
@@ -52,33 +54,42 @@ impl Packer {
         })
     }
 
-    /// Says what the source must give. With a key, rows of any other are dropped from now on.
-    pub(crate) fn want(&mut self, plan: &Plan, key: Option<&[(String, String)]>) -> Result<Wanted> {
+    /// Says what the source must give. With keys, rows of any other are dropped from now on.
+    pub(crate) fn want(&mut self, plan: &Plan, only: Option<&Only>) -> Result<Wanted> {
         let mut wanted = Wanted::default();
         wanted.columns.extend(self.shapers.iter().flat_map(Shaper::columns));
         wanted.columns.extend(self.sieve.iter().flat_map(Sieve::columns));
         wanted.columns.sort_unstable();
         wanted.columns.dedup();
 
-        let standard = Arc::new(Settings::default());
-        for (((name, text), field), shaper) in key.into_iter().flatten().zip(&plan.fields).zip(&self.shapers)
-        {
-            let mut reader = Reader::new(field.ty, &standard).text(plan.tidy_text, field.ignore_case);
-            let value = reader
-                .read_text(text, 0)
-                .map_err(|error| error.at(format_args!("the key's {}", quoted(name))))?;
-            // The source may search only where its own equality finds every row that ours does.
-            let searchable = match &value {
-                Value::Number(number) => {
-                    field.ty == Type::Integer && number.to_string().parse::<i64>().is_ok()
-                }
-                Value::Text(_) => matches!(field.ty, Type::Text | Type::Uuid) && !field.ignore_case,
-                _ => false,
-            };
-            let column = shaper.plain.filter(|at| searchable && self.part.columns[*at].ty == Some(field.ty));
-            wanted.equal.extend(column.zip(value.borrowed().into_text().map(String::from)));
-            put(self.only.get_or_insert_default(), &value, true);
+        let Some(Only { keys, search }) = only else { return Ok(wanted) };
+        let (standard, mut packed_keys) = (Arc::new(Settings::default()), HashSet::default());
+        for key in keys {
+            let (mut packed, mut equal) = (Buffer::default(), Vec::new());
+            for ((text, field), shaper) in key.iter().zip(&plan.fields).zip(&self.shapers) {
+                let mut reader = Reader::new(field.ty, &standard).text(plan.tidy_text, field.ignore_case);
+                let value = (text.as_ref().map_or(Ok(Value::Null), |text| reader.read_text(text, 0)))
+                    .map_err(|error| error.at(format_args!("the key's {}", quoted(&field.name))))?;
+                // The source may search only where its own equality finds every row that ours does.
+                let searchable = match &value {
+                    Value::Number(number) => {
+                        field.ty == Type::Integer && number.to_string().parse::<i64>().is_ok()
+                    }
+                    Value::Text(_) => matches!(field.ty, Type::Text | Type::Uuid) && !field.ignore_case,
+                    _ => false,
+                };
+                let column =
+                    shaper.plain.filter(|at| searchable && self.part.columns[*at].ty == Some(field.ty));
+                equal.extend(column.zip(value.borrowed().into_text().map(String::from)));
+                put(&mut packed, &value, true);
+            }
+            packed_keys.insert(packed.to_vec());
+            wanted.equal.push(equal);
         }
+        if !search || wanted.equal.iter().any(Vec::is_empty) {
+            wanted.equal.clear();
+        }
+        self.only = Some(packed_keys);
         Ok(wanted)
     }
 
@@ -99,7 +110,7 @@ impl Packer {
             if at < until {
                 self.pack_field(at, row, line).map_err(|error| error.in_column(&self.shapers[at].label))?;
                 at += 1;
-            } else if self.only.as_deref().is_some_and(|only| only != self.key()) {
+            } else if self.only.as_ref().is_some_and(|only| !only.contains(self.key())) {
                 return Ok(false);
             } else if std::mem::replace(&mut until, count) == count {
                 return Ok(true);

@@ -9,11 +9,12 @@ use crate::{
     value::json,
 };
 
-/// The fields of a comparison, the key's first.
+/// The fields of a comparison: the key's, the other compared ones, then those that are only carried.
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub fields: Vec<Planned>,
     pub keys: usize,
+    pub compared: usize,
     pub amount: Option<usize>,
     pub currency: Option<usize>,
     /// Whether each side adds up the rows of a key.
@@ -29,9 +30,13 @@ pub(crate) struct Planned {
     /// The name as a JSON string.
     pub json_name: String,
     pub ty: Type,
+    /// What each side reads it as, which is `ty` if it is compared.
+    pub types: [Type; 2],
     pub tolerance: Option<Tolerance>,
     pub ignore_case: bool,
     pub sum: bool,
+    /// Whether a side has no such column, which only a carried field allows.
+    pub lacking: [bool; 2],
     pub origins: [Origin; 2],
     pub precisions: [Option<Precision>; 2],
 }
@@ -63,10 +68,16 @@ impl Plan {
             field.origins[0].columns().first().map(|column| sides[0].part.find(column).ok())
         });
 
+        let compared = fields.len();
+        for (name, ty) in matching.carried.iter().filter(|(name, _)| position(&names, name).is_none()) {
+            fields.push(Planned::carried(name, *ty, matching, sides)?);
+        }
+
         let names: Vec<_> = fields.iter().map(|field| field.name.clone()).collect();
         let amount = position(&names, matching.amount.as_deref().unwrap_or("amount"));
         let plan = Self {
             keys,
+            compared,
             amount: amount.filter(|at| fields[*at].ty.is_number()),
             currency: position(&names, matching.currency.as_deref().unwrap_or("currency")),
             summed: sides.map(|side| !side.settings.sum_by.is_empty()),
@@ -113,7 +124,7 @@ impl Plan {
         let mut notes: Vec<_> = unshared
             .map(|(names, hand)| format!("not compared, being only on the {hand}: {}", listed(names)))
             .collect();
-        if self.fields.len() == self.keys {
+        if self.compared == self.keys {
             notes.push("only the keys are compared".to_owned());
         }
         notes
@@ -162,7 +173,39 @@ impl Planned {
         let json_name = json::spelled(name);
         let is_currency = folded(matching.currency.as_deref().unwrap_or("currency")) == folded(name);
         let sum = ty.is_number() && sum != Some(false) && !is_currency;
-        Ok(Self { name: name.to_owned(), json_name, ty, tolerance, ignore_case, sum, origins, precisions })
+        Ok(Self {
+            name: name.to_owned(),
+            json_name,
+            ty,
+            types: [ty; 2],
+            tolerance,
+            ignore_case,
+            sum,
+            lacking: [false; 2],
+            origins,
+            precisions,
+        })
+    }
+
+    fn carried(name: &str, ty: Option<Type>, matching: &Matching, sides: [Offer<'_>; 2]) -> Result<Self> {
+        let origins = sides.map(|side| origin(name, &matching.key, side.settings));
+        let [left, right] = [0, 1].map(|at| sides[at].describe(name, &origins[at]));
+        if let (Err(_), Err(lacking)) = (&left, &right) {
+            return Err(invalid!("neither side has {}: {lacking}", quoted(name)));
+        }
+        Ok(Self {
+            name: name.to_owned(),
+            json_name: json::spelled(name),
+            ty: Type::Text,
+            types: [&left, &right]
+                .map(|side| ty.or(side.as_ref().ok().and_then(|side| side.0)).unwrap_or(Type::Text)),
+            tolerance: None,
+            ignore_case: false,
+            sum: false,
+            lacking: [left.is_err(), right.is_err()],
+            origins,
+            precisions: [None; 2],
+        })
     }
 }
 

@@ -168,7 +168,7 @@ impl Intake<'_> {
             scanned.summary.parts.push(part.name.clone());
         }
         let mut packer = Packer::new(&scanned.plan, self.scan.hand, self.scan.side(), part)?;
-        let wanted = packer.want(&scanned.plan, self.scan.request.key())?;
+        let wanted = packer.want(&scanned.plan, self.scan.request.only.as_deref())?;
         self.state = Some((scanned, packer));
         Ok(wanted)
     }

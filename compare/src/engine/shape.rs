@@ -41,6 +41,7 @@ impl Shaper {
         let origin = &field.origins[hand as usize];
         let locate = |column| plan::locate(part, column, &field.name);
         let cells = match origin {
+            _ if field.lacking[hand as usize] => Cells::Constant(None),
             Origin::Column(column) => locate(column)?.map_or(Cells::Constant(None), Cells::Column),
             Origin::Derived(Derivation::Constant { value }) => Cells::Constant(Some(value.clone())),
             Origin::Derived(Derivation::CreditDebit { credit, debit, signed }) => {
@@ -58,9 +59,10 @@ impl Shaper {
             map.map(|(from, to)| (notation::tidy(from).into_owned(), to.clone())).collect();
         let scale = plan::entry(&settings.scale, &field.name).cloned();
         let column = if let Cells::Column(column) = cells { Some(column) } else { None };
-        let reader = Reader::new(if scale.is_some() { Type::Decimal } else { field.ty }, settings)
-            .text(tidy_text, field.ignore_case)
-            .declared(column.and_then(|column| part.columns[column].ty));
+        let reader =
+            Reader::new(if scale.is_some() { Type::Decimal } else { field.types[hand as usize] }, settings)
+                .text(tidy_text, field.ignore_case)
+                .declared(column.and_then(|column| part.columns[column].ty));
         Ok(Self {
             cells,
             plain: column.filter(|_| map.is_empty() && scale.is_none()),

@@ -31,6 +31,10 @@ pub struct Matching {
     pub currency: Option<String>,
     /// Compares text with a file's byte for byte: padding counts, and an empty cell is not NULL.
     pub exact_text: bool,
+    /// Fields that come along with the rows and are not compared, unless they are among the compared ones.
+    /// A side may lack them. Each has the type that is given, or else its own column's.
+    #[serde(skip)]
+    pub carried: BTreeMap<String, Option<Type>>,
 }
 
 impl Matching {

@@ -1,7 +1,7 @@
 //! What the user says about the two sources and how their rows match. All of it deserialises with serde.
 
 mod matching;
-mod scalar;
+pub mod scalar;
 mod source;
 mod variables;
 

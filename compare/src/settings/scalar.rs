@@ -74,18 +74,20 @@ impl<'de, W: FromStr<Err: fmt::Display>, T: Deserialize<'de>> Visitor<'de> for S
     }
 }
 
-pub(super) fn word<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(from: D) -> Result<T, D::Error> {
+/// One word.
+pub fn word<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(from: D) -> Result<T, D::Error> {
     Word::deserialize(from).map(|Word(word)| word)
 }
 
-pub(super) fn some<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(
+/// One word, for a setting that may be left out.
+pub fn some<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(
     from: D,
 ) -> Result<Option<T>, D::Error> {
     word(from).map(Some)
 }
 
 /// One word, or a list of them.
-pub(super) fn words<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+pub fn words<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     match from.deserialize_any(Shapes::<String, Refused>(PhantomData))? {
         Shape::Word(word) => Ok(vec![word]),
         Shape::List(words) => Ok(words),
@@ -112,7 +114,7 @@ pub(super) fn tables<'de, D: Deserializer<'de>>(
 }
 
 /// A setting with a short form, which is a word, and a long form, which is a table.
-pub(super) fn word_or_table<'de, D: Deserializer<'de>, W: Deserialize<'de>, T: Deserialize<'de>>(
+pub fn word_or_table<'de, D: Deserializer<'de>, W: Deserialize<'de>, T: Deserialize<'de>>(
     from: D,
     lengthen: impl FnOnce(W) -> T,
 ) -> Result<T, D::Error> {

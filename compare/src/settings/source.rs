@@ -32,6 +32,8 @@ pub struct Settings {
     /// Paths or glob patterns. All the files together are the side.
     #[serde(deserialize_with = "scalar::words")]
     pub file: Vec<String>,
+    /// A command and its arguments, which [`Side::fetch`](crate::Side::fetch) runs to get the files.
+    pub fetch: Vec<String>,
     /// By default the extension decides, and an unknown one is CSV.
     pub format: Option<Format>,
     /// The provider whose statement this is.
@@ -106,6 +108,13 @@ pub struct Settings {
     /// Adds up the rows that agree in these columns, one for each field of the key.
     #[serde(deserialize_with = "scalar::words")]
     pub sum_by: Vec<String>,
+}
+
+impl Settings {
+    /// For values as evenkeel itself writes them.
+    pub(crate) fn standard() -> Self {
+        Self { decimal_mark: Some(DecimalMark::Point), ..Self::default() }
+    }
 }
 
 /// serde's own message would repeat a token that was given in the wrong shape.

@@ -23,12 +23,8 @@ impl Variables {
         let mut pieces = template.split('{');
         let mut out = pieces.next().unwrap_or_default().to_owned();
         for piece in pieces {
-            let (inside, after) = piece.split_once('}').unwrap_or_default();
-            let (name, format) =
-                inside.split_once(':').map_or((inside, None), |(name, format)| (name, Some(format)));
-            let is_name = name.starts_with(char::is_alphabetic)
-                && name.chars().all(|character| character.is_alphanumeric() || "._".contains(character));
-            if !is_name && !self.0.contains_key(name) {
+            let (name, format, after) = placeholder(piece);
+            if !is_name(name) && !self.0.contains_key(name) {
                 out.extend(["{", piece]);
                 continue;
             }
@@ -45,10 +41,28 @@ impl Variables {
         Ok(out)
     }
 
+    /// The names that a template asks for.
+    pub fn names(template: &str) -> impl Iterator<Item = &str> {
+        template.split('{').skip(1).map(|piece| placeholder(piece).0).filter(|name| is_name(name))
+    }
+
     pub(crate) fn get(&self, name: &str) -> Result<&str> {
         self.0.get(name).map(String::as_str).ok_or_else(|| match self.0.len() {
             0 => invalid!("the variable {} has no value, and none was given", quoted(name)),
             _ => invalid!("the variable {} has no value; there are {}", quoted(name), listed(self.0.keys())),
         })
     }
+}
+
+/// The name, the format and the rest of the text that follows an opening brace.
+fn placeholder(piece: &str) -> (&str, Option<&str>, &str) {
+    let (inside, after) = piece.split_once('}').unwrap_or_default();
+    inside.split_once(':').map_or((inside, None, after), |(name, format)| (name, Some(format), after))
+}
+
+/// What follows a dot may be a column's name, with spaces and hyphens.
+fn is_name(text: &str) -> bool {
+    let (first, rest) = text.split_once('.').unwrap_or((text, ""));
+    let only = |text: &str, marks: &str| text.chars().all(|it| it.is_alphanumeric() || marks.contains(it));
+    first.starts_with(char::is_alphabetic) && only(first, "_") && only(rest, "._ -")
 }

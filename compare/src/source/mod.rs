@@ -1,6 +1,7 @@
 //! Where rows come from: the trait, and the sources that come with the crate.
 
 mod database;
+mod fetch;
 mod file;
 mod http;
 mod objects;
@@ -167,7 +168,8 @@ impl Column {
 }
 
 /// How finely a column stores its values. Two values are compared at the coarser of their precisions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Precision {
     /// A 32-bit float.
     Single,
@@ -182,8 +184,9 @@ pub enum Precision {
 pub struct Wanted {
     /// The columns that will be asked for, in ascending order.
     pub columns: Vec<usize>,
-    /// During a look-up, columns and the values, as text, that the wanted rows have in them.
-    pub equal: Vec<(usize, String)>,
+    /// During a look-up: for each key, columns and the values, as text, that its rows have in them. Empty if
+    /// the source cannot search for all of them.
+    pub equal: Vec<Vec<(usize, String)>>,
 }
 
 /// What a [`Source`] is asked for.
@@ -193,15 +196,29 @@ pub struct Request {
     pub(crate) key_columns: Vec<String>,
     /// Every column that the settings name.
     pub(crate) columns: Vec<String>,
+    pub(crate) only: Option<Arc<Only>>,
     pub(crate) key: Option<Vec<(String, String)>>,
     pub(crate) gauge: Arc<Gauge>,
     pub(crate) cancelled: Arc<AtomicBool>,
 }
 
+/// The keys of a look-up, each with a value or NULL for each field.
+#[derive(Debug)]
+pub(crate) struct Only {
+    pub keys: Vec<Vec<Option<String>>>,
+    /// Whether a source may search for them, and need not be read through.
+    pub search: bool,
+}
+
 impl Request {
-    /// During a look-up, the key's fields and values. Rows with other keys may be given too, and are dropped.
+    /// During a look-up of one key, its fields and values. Rows with other keys may be given too, and are dropped.
     pub fn key(&self) -> Option<&[(String, String)]> {
         self.key.as_deref()
+    }
+
+    /// During any look-up, the keys that are wanted, each with a value or NULL for each of its fields.
+    pub fn keys(&self) -> Option<&[Vec<Option<String>>]> {
+        self.only.as_ref().filter(|only| only.search).map(|only| &only.keys[..])
     }
 
     /// Fails once nobody waits for the rows. A source that waits for long should ask now and then.

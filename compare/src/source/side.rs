@@ -1,6 +1,6 @@
 //! A source together with the settings that shape its rows.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, path::PathBuf, sync::Arc};
 
 use evenkeel_store::DatabaseUrl;
 
@@ -17,6 +17,7 @@ pub struct Side {
     pub(crate) source: Arc<dyn Source>,
     pub(crate) settings: Arc<Settings>,
     pub(crate) filter: Option<Arc<Filter>>,
+    pub(super) variables: Variables,
 }
 
 impl Side {
@@ -57,10 +58,15 @@ impl Side {
         Self::assemble(Arc::new(source), Arc::new(settings), &Variables::default())
     }
 
+    /// The files that it would read now. A side of another kind has none.
+    pub fn paths(&self) -> Result<Vec<PathBuf>> {
+        Files::new(&self.settings, &self.variables)?.paths()
+    }
+
     fn assemble(source: Arc<dyn Source>, settings: Arc<Settings>, variables: &Variables) -> Result<Self> {
         let filter =
             settings.filter.as_ref().map(|text| Filter::new(text, &settings, variables)).transpose()?;
-        Ok(Self { source, settings, filter: filter.map(Arc::new) })
+        Ok(Self { source, settings, filter: filter.map(Arc::new), variables: variables.clone() })
     }
 }
 
@@ -73,6 +79,7 @@ fn refuse_stray(settings: &Settings) -> Result<()> {
         ("query", settings.query.is_some(), "database", database),
         ("args", !settings.args.is_empty(), "query", settings.query.is_some()),
         ("lookup", settings.lookup.is_some(), "database` or `url", !file),
+        ("fetch", !settings.fetch.is_empty(), "file", file),
         ("preset", settings.preset.is_some(), "file", file),
         ("format", settings.format.is_some(), "file", file),
         ("encoding", settings.encoding.is_some(), "file", file),

@@ -212,6 +212,19 @@ impl FromStr for Decimal {
     }
 }
 
+/// As a string, which no reader turns into a float.
+impl serde::Serialize for Decimal {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Decimal {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        crate::scalar::word(from)
+    }
+}
+
 impl From<i64> for Decimal {
     #[inline]
     fn from(number: i64) -> Self {

@@ -2,12 +2,12 @@
 
 mod parse;
 
-use std::{cmp::Ordering, sync::Arc};
+use std::{cmp::Ordering, collections::BTreeSet, sync::Arc};
 
 use super::plan;
 use crate::{
-    Origin, Part, Row, Settings, Type, Value, Variables,
-    error::{Result, quoted},
+    Column, Origin, Part, Row, Settings, Type, Value, Variables,
+    error::{Error, Result, quoted},
     notation::{Reader, time},
     source::Style,
 };
@@ -64,6 +64,44 @@ impl Filter {
             tree: self.tree.clone(),
             tests: tests.collect::<Result<_>>().map_err(|error| error.at("`where`"))?,
         })
+    }
+}
+
+/// A condition as in `where`, for values that are at hand.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Condition {
+    text: String,
+    filter: Arc<Filter>,
+}
+
+impl Condition {
+    /// The names that it tests.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.filter.tests.iter().map(|test| test.column.as_str())
+    }
+
+    /// Whether it holds, given each name's text. It fails if a text is not of its literal's type.
+    pub fn holds(&self, text: impl Fn(&str) -> Option<String>) -> Result<bool> {
+        let names: BTreeSet<_> = self.names().collect();
+        let part = Part::new("the condition", names.iter().map(|name| Column::new(*name, None)));
+        let row: Vec<Value<'_>> = names.iter().map(|name| text(name).into()).collect();
+        self.filter.bind(&part, &Arc::new(Settings::standard()))?.keeps(&row, 0)
+    }
+}
+
+impl TryFrom<String> for Condition {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let filter = Filter::new(&text, &Settings::default(), &Variables::default())?;
+        Ok(Self { text, filter: Arc::new(filter) })
+    }
+}
+
+impl From<Condition> for String {
+    fn from(condition: Condition) -> Self {
+        condition.text
     }
 }
 

@@ -118,9 +118,18 @@ impl Relation {
         let columns: Vec<_> = wanted.columns.iter().map(|column| selected(*column)).collect();
         let columns = if columns.is_empty() { "1".to_owned() } else { columns.join(", ") };
         let (mut sql, mut args) = (format!("SELECT {columns} FROM {}", self.from), self.args.clone());
-        for (at, (column, value)) in wanted.equal.iter().enumerate() {
-            args.push(value.clone());
-            sql.extend([if at == 0 { " WHERE " } else { " AND " }, &condition(*column, args.len())]);
+        for (number, key) in wanted.equal.iter().enumerate() {
+            for (at, (column, value)) in key.iter().enumerate() {
+                args.push(value.clone());
+                let joint = if at > 0 {
+                    " AND "
+                } else if number > 0 {
+                    " OR "
+                } else {
+                    " WHERE "
+                };
+                sql.extend([joint, &condition(*column, args.len())]);
+            }
         }
         (sql, args)
     }

@@ -41,7 +41,7 @@ pub(super) async fn read(
         };
         columns.push(Column::new(column.name(), wire.ty()).rounded_to(precision));
     }
-    if request.key().is_none() {
+    if request.only.is_none() {
         request.gauge.expected_rows.store(estimate(&mut connection, relation).await?, Relaxed);
     }
     let wanted = sink.begin(Part::new(&relation.name, columns))?;

@@ -27,7 +27,7 @@ pub(super) async fn read(
 
     let (columns, wires) = describe(&mut connection, relation).await?;
     let names: Vec<_> = columns.iter().map(|column| relation.quote(&column.name)).collect();
-    if !relation.path.is_empty() && request.key().is_none() {
+    if !relation.path.is_empty() && request.only.is_none() {
         let estimate = sqlx::query_scalar("SELECT reltuples::bigint FROM pg_class WHERE oid = $1::regclass");
         let rows: i64 = estimate.bind(&relation.from).persistent(false).fetch_one(&mut connection).await?;
         request.gauge.expected_rows.store(rows.try_into().unwrap_or(0), Relaxed);

@@ -53,7 +53,7 @@ impl Files {
         Ok(Self { names: settings.file.iter().map(name).collect::<Result<_>>()?, settings: settings.clone() })
     }
 
-    fn paths(&self) -> Result<Vec<PathBuf>> {
+    pub(super) fn paths(&self) -> Result<Vec<PathBuf>> {
         let mut paths = Vec::new();
         for (path, pattern) in &self.names {
             let before = paths.len();

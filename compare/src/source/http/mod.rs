@@ -14,7 +14,7 @@ use url::Url;
 use super::{Request, Sink, Source, objects::Objects};
 use crate::{
     Secret, Settings, Variables,
-    error::{Result, invalid, listed, quoted},
+    error::{Error, ErrorKind, Result, invalid, listed, quoted},
     value::json::{self, Object},
 };
 
@@ -50,7 +50,9 @@ impl Api {
         while let Some(url) = next {
             let place = format!("{}, page {}", shown(&url), pager.pages + 1);
             let Some(response) = self.client.get(&url, request).map_err(|error| error.at(&place))? else {
-                let absent = invalid!("{place}: the server answered 404 Not Found; check the URL");
+                let kind = if pager.pages == 0 { ErrorKind::Missing } else { ErrorKind::Invalid };
+                let absent =
+                    Error::new(kind, format!("{place}: the server answered 404 Not Found; check the URL"));
                 return if look_up && pager.pages == 0 { Ok(()) } else { Err(absent) };
             };
             let page = Page::new(&response.body, self.settings.records.as_deref(), look_up);

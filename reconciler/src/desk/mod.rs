@@ -1,0 +1,256 @@
+//! What people do with discrepancies and compensations. The command line, the API and the pages all come here,
+//! so the rules about who may do what stand once.
+
+mod lists;
+
+use evenkeel_ops::{Act, Role, User, remark};
+use evenkeel_store::{Database, Error, Result, sql};
+pub use lists::{CompensationFilter, DiscrepancyFilter, Dossier};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{
+    Compensation, Discrepancy, DiscrepancyStatus, Happened, Reconciler,
+    book::Book,
+    case::Case,
+    rule::{Facts, Policy, Proposal},
+    run::Basis,
+};
+
+/// Reads runs, discrepancies and compensations, and records people's decisions with an entry in the audit log.
+/// It only records: a [`Reconciler`] acts.
+#[derive(Clone, Debug)]
+pub struct Desk {
+    database: Database,
+}
+
+/// What came of ignoring a discrepancy.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Ignored {
+    /// It is `ignored`, unless there is a write-off.
+    #[serde(flatten)]
+    pub discrepancy: Discrepancy,
+    /// For a large amount, the compensation that others must approve first.
+    pub write_off: Option<Compensation>,
+}
+
+/// A decision about to be made.
+struct Decision<'a> {
+    by: &'a User,
+    action: &'static str,
+    reason: Option<&'a str>,
+    discrepancy: i64,
+    compensation: Option<i64>,
+}
+
+impl Desk {
+    /// The desk of this database.
+    pub fn new(database: impl Into<Database>) -> Self {
+        Self { database: database.into() }
+    }
+
+    /// Adds an approval. A compensation never changes, so its id says exactly what is approved.
+    pub async fn approve(&self, by: &User, id: i64, reason: Option<&str>) -> Result<Compensation> {
+        by.require_person(Role::Approver)?;
+        let reason = reason.map(|reason| remark("reason", reason)).transpose()?;
+        self.on_compensation(by, "compensation.approve", id, reason, |case| case.approve(id, by, reason))
+            .await
+    }
+
+    /// Turns a compensation down. Its rule does not propose it again for the same evidence.
+    pub async fn reject(&self, by: &User, id: i64, reason: &str) -> Result<Compensation> {
+        by.require_person(Role::Approver)?;
+        let reason = remark("reason", reason)?;
+        self.on_compensation(by, "compensation.reject", id, Some(reason), |case| case.reject(id, by, reason))
+            .await
+    }
+
+    /// Records that a person has done a manual or a failed compensation. The sides are then read again.
+    pub async fn complete(&self, by: &User, id: i64, note: Option<&str>) -> Result<Compensation> {
+        by.require_person(Role::Operator)?;
+        let note = note.map(|note| remark("note", note)).transpose()?;
+        self.on_compensation(by, "compensation.complete", id, note, |case| case.complete(id, by, note)).await
+    }
+
+    /// Has a failed compensation tried again, under its approvals and its idempotency key.
+    pub async fn retry(&self, by: &User, id: i64) -> Result<Compensation> {
+        by.require(Role::Operator)?;
+        self.on_compensation(by, "compensation.retry", id, None, |case| case.retry(id, by)).await
+    }
+
+    /// Accepts a discrepancy as it is, until its evidence changes. For a large amount this only proposes a
+    /// write-off. With `version`, it is refused if the evidence is no longer the one that the person saw.
+    pub async fn ignore(&self, by: &User, id: i64, version: Option<i64>, reason: &str) -> Result<Ignored> {
+        by.require_person(Role::Operator)?;
+        let reason = remark("reason", reason)?;
+        let decision = Decision {
+            by,
+            action: "discrepancy.ignore",
+            reason: Some(reason),
+            discrepancy: id,
+            compensation: None,
+        };
+        let mut case = self
+            .decide(decision, |case, policy, basis| {
+                case.expect_undecided(version)?;
+                let facts = Facts::new(&case.discrepancy, &basis.layout)?;
+                if policy.is_large(&facts) {
+                    return case.propose(Proposal::write_off(policy.needed(&facts))?, by, reason);
+                }
+                case.ignore(Some(by), Some(reason));
+                Ok(())
+            })
+            .await?;
+        let write_off =
+            case.compensations.pop().filter(|_| case.discrepancy.status != DiscrepancyStatus::Ignored);
+        Ok(Ignored { discrepancy: case.discrepancy, write_off })
+    }
+
+    /// Adds a comment to the timeline.
+    pub async fn comment(&self, by: &User, id: i64, text: &str) -> Result<Discrepancy> {
+        by.require(Role::Operator)?;
+        let text = remark("comment", text)?;
+        let decision = Decision {
+            by,
+            action: "discrepancy.comment",
+            reason: Some(text),
+            discrepancy: id,
+            compensation: None,
+        };
+        let comment = |case: &mut Case, _: &Policy, _: &Basis| {
+            case.log(Happened::Commented, Some(by), Some(text));
+            Ok(())
+        };
+        Ok(self.decide(decision, comment).await?.discrepancy)
+    }
+
+    /// Gives a discrepancy to a person, or to nobody.
+    pub async fn assign(&self, by: &User, id: i64, to: Option<&str>) -> Result<Discrepancy> {
+        by.require(Role::Operator)?;
+        let to = to.map(User::spelled).transpose()?;
+        let decision =
+            Decision { by, action: "discrepancy.assign", reason: None, discrepancy: id, compensation: None };
+        let assign = |case: &mut Case, _: &Policy, _: &Basis| {
+            case.log(
+                Happened::Assigned,
+                Some(by),
+                Some(&format!("to {}", to.as_deref().unwrap_or("nobody"))),
+            );
+            case.discrepancy.assignee = to;
+            Ok(())
+        };
+        Ok(self.decide(decision, assign).await?.discrepancy)
+    }
+
+    async fn on_compensation(
+        &self,
+        by: &User,
+        action: &'static str,
+        id: i64,
+        reason: Option<&str>,
+        change: impl FnOnce(&mut Case) -> Result<()>,
+    ) -> Result<Compensation> {
+        let discrepancy = self.compensation(id).await?.discrepancy;
+        let case = self
+            .decide(Decision { by, action, reason, discrepancy, compensation: Some(id) }, |case, _, _| {
+                change(case)
+            })
+            .await?;
+        case.compensations
+            .into_iter()
+            .find(|it| it.id == id)
+            .ok_or_else(|| Error::Missing(format!("there is no compensation {id}")))
+    }
+
+    /// Changes a case under its job's lock, audits that in the same transaction, and gives the case as it is stored.
+    async fn decide(
+        &self,
+        decision: Decision<'_>,
+        change: impl FnOnce(&mut Case, &Policy, &Basis) -> Result<()>,
+    ) -> Result<Case> {
+        let Decision { by, action, reason, discrepancy: id, compensation } = decision;
+        let missing = || Error::Missing(format!("there is no discrepancy {id}"));
+        let mut session = self.database.session().await?;
+        let job = sql("SELECT job FROM evenkeel_discrepancies WHERE id = $1")
+            .bind(id)
+            .column::<String>(&mut session)
+            .await?;
+        let mut book = Book::open(&mut session, job.first().ok_or_else(missing)?).await?;
+        let mut case = book.cases(&[id]).await?.pop().ok_or_else(missing)?;
+        let (before, basis) =
+            (state(&case, compensation), Basis::of(case.discrepancy.run, &mut book.tx).await?);
+        if let Err(refusal) = change(&mut case, book.policy.as_ref().ok_or_else(missing)?, &basis) {
+            return book.tx.rollback().await.and(Err(refusal));
+        }
+        book.save(std::slice::from_mut(&mut case)).await?;
+        let case = book.cases(&[id]).await?.pop().ok_or_else(missing)?;
+        let subject =
+            compensation.map_or_else(|| format!("discrepancy {id}"), |id| format!("compensation {id}"));
+        Act::new(by, action, subject)
+            .reason(reason)
+            .before(before)
+            .after(state(&case, compensation))
+            .record(&mut book.tx)
+            .await?;
+        book.commit().await.map(|_| case)
+    }
+}
+
+/// What the audit log keeps, which outlasts the discrepancy.
+fn state(case: &Case, compensation: Option<i64>) -> Value {
+    let concerned =
+        compensation.and_then(|id| case.compensations.iter().find(|it| it.id == id)).or(case.active());
+    json!({ "discrepancy": case.discrepancy, "compensation": concerned })
+}
+
+impl Reconciler {
+    /// Puts another compensation in place of a discrepancy's present one: that of the named rule, or with none, a
+    /// task for a person whose instructions are the reason. It needs at least the approvals of the rules' own choice,
+    /// and at least one, from others than `by`.
+    pub async fn propose(
+        &self,
+        by: &User,
+        id: i64,
+        version: Option<i64>,
+        rule: Option<&str>,
+        reason: &str,
+    ) -> Result<Compensation> {
+        by.require_person(Role::Operator)?;
+        let reason = remark("reason", reason)?;
+        let propose = |case: &mut Case, policy: &Policy, basis: &Basis| {
+            case.expect_undecided(version)?;
+            if case.discrepancy.status == DiscrepancyStatus::Waiting {
+                return Err(Error::Conflict(format!(
+                    "discrepancy {id} is still waiting, and may close by itself"
+                )));
+            }
+            let facts = Facts::new(&case.discrepancy, &basis.layout)?;
+            let proposal = match rule {
+                None => Proposal::manual("by hand", reason.into(), 0)?,
+                Some(name) => {
+                    let job = &self.worker(&case.discrepancy.job)?.job;
+                    let rule = job.rule_named(name).filter(|rule| rule.suits(case.discrepancy.kind));
+                    let unfit = || {
+                        Error::Invalid(format!(
+                            "the job has no rule {name:.100?} for {}",
+                            case.discrepancy.kind
+                        ))
+                    };
+                    rule.ok_or_else(unfit)?.propose(job, &facts)?
+                }
+            };
+            let needed = proposal.needed.max(policy.needed(&facts));
+            case.propose(Proposal { needed, ..proposal }, by, reason)
+        };
+        let decision = Decision {
+            by,
+            action: "compensation.propose",
+            reason: Some(reason),
+            discrepancy: id,
+            compensation: None,
+        };
+        let proposed = self.desk().decide(decision, propose).await?.compensations.pop();
+        proposed.ok_or_else(|| Error::Missing(format!("there is no discrepancy {id}")))
+    }
+}

@@ -1,0 +1,117 @@
+//! A compensation's SQL, which takes effect once on whichever database it runs.
+//!
+//! It runs in one transaction on its target, which:
+//!
+//! 1. inserts a guard row under the idempotency key. If that is there already, so is the effect. If another worker
+//!    is inserting it, this one waits and learns how that ended.
+//! 2. runs the statement, which locks the rows that it changes.
+//! 3. reads the side again on another connection. That still sees the rows as they were, and nobody can change them
+//!    now, so this is the last word on whether the evidence holds.
+//! 4. makes sure that the work has not been taken over, and commits. A successor who claims it later meets the guard.
+
+use evenkeel_compare::{Hand, Layout};
+use evenkeel_store::{Database, Dialect, Error, Item, Result, Session, Tx, sql};
+
+use super::Attempted;
+use crate::{
+    Action,
+    case::Case,
+    look::{self, Subject},
+    worker::Worker,
+};
+
+async fn begin<'s>(session: &'s mut Session, target: &Database) -> Result<Tx<'s>> {
+    let postgres = format!(
+        "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = 5000;
+         SET LOCAL idle_in_transaction_session_timeout = {}",
+        target.patience().as_millis()
+    );
+    let mysql = "SET innodb_lock_wait_timeout = 5; START TRANSACTION".into();
+    session.begin_with(target.dialect().pick(postgres, mysql, "BEGIN IMMEDIATE".into())).await
+}
+
+/// Whether the guard is new.
+async fn guard(tx: &mut Tx<'_>, target: &Database, key: &str) -> Result<bool> {
+    let insert = sql(
+        "INSERT {ignore} INTO evenkeel_applied (idempotency_key, applied_at) VALUES ($1, {now}) {if absent}",
+    );
+    match insert.bind(key).execute(tx).await {
+        Err(Error::Setup(_)) => Err(Error::Setup(format!(
+            "{target} needs the table evenkeel_applied, and the right to write it: run `evenkeel migrate` with this \
+             configuration, or as that database's owner `evenkeel migrate --database-url URL --grant ROLE`"
+        ))),
+        inserted => Ok(inserted? == 1),
+    }
+}
+
+impl Worker {
+    fn target(&self, on: Hand) -> Result<&Database> {
+        self.targets[on as usize]
+            .as_ref()
+            .ok_or_else(|| Error::Invalid(format!("the {on} side is no longer a database")))
+    }
+
+    /// Whether an earlier attempt has committed.
+    pub(super) async fn was_applied(&self, on: Hand, key: &str) -> Result<bool> {
+        let target = self.target(on)?;
+        let mut session = self.connect(target).await?;
+        let mut tx = begin(&mut session, target).await?;
+        let new = guard(&mut tx, target, key).await?;
+        tx.rollback().await.map(|()| !new)
+    }
+
+    async fn connect(&self, target: &Database) -> Result<Session> {
+        // A file has no administrator who would migrate it.
+        if target.dialect() == Dialect::Sqlite {
+            target.create_guard().await?;
+        }
+        target.session().await
+    }
+
+    pub(super) async fn apply(
+        &self,
+        item: &Item,
+        case: &Case,
+        layout: &Layout,
+        action: Action,
+        key: &str,
+    ) -> Attempted {
+        let Action::Sql { on, statement, args, expect_rows } = action else {
+            return Attempted::Refused(Error::Invalid("it is not SQL".into()));
+        };
+        let mut committing = false;
+        let attempt = async {
+            let target = self.target(on)?;
+            let mut session = self.connect(target).await?;
+            let mut tx = begin(&mut session, target).await?;
+            if !guard(&mut tx, target, key).await? {
+                return tx.rollback().await.map(|()| Attempted::Done);
+            }
+            let statement = args
+                .into_iter()
+                .fold(sql(statement).verbatim().patient(), |statement, (_, value)| statement.bind(value));
+            let changed = statement.execute(&mut tx).await?;
+
+            let mut subjects = [Subject::of(case)?];
+            look::reread(&self.job, layout, on, &mut subjects).await?;
+            if !subjects[0].evidence.same_as(&case.discrepancy.evidence.get()?)
+                || !item.is_ours(&mut self.database.session().await?).await?
+            {
+                return tx.rollback().await.map(|()| Attempted::Overtaken);
+            }
+            if let Some(expected) = expect_rows.filter(|expected| *expected != changed) {
+                tx.rollback().await?;
+                return Err(Error::Conflict(format!(
+                    "the statement changed {changed} rows where `expect_rows` is {expected}, and was rolled back"
+                )));
+            }
+            committing = true;
+            tx.commit().await.map(|()| Attempted::Done)
+        };
+        match attempt.await {
+            Ok(attempted) => attempted,
+            Err(error) if committing => Attempted::Unknown(error),
+            Err(error) => Attempted::Refused(error),
+        }
+    }
+}

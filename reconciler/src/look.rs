@@ -1,0 +1,291 @@
+//! Looking at some keys again, outside a run. Tables and APIs are read; a file's rows are the stored ones.
+
+use std::collections::{BTreeMap, HashMap};
+
+use evenkeel_compare::{Comparison, Hand, Layout, Pair, Type};
+use evenkeel_store::{Error, Result, now};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+
+use crate::{
+    Evidence, Job, Json, Key, Row, Stake,
+    book::{Book, rows},
+    case::{Case, Finding, Look},
+    job::Reach,
+    rule::Facts,
+    run::{self, Basis},
+    worker::Worker,
+};
+
+/// The keys in one search. SQLite allows a condition of 1,000 terms.
+pub(crate) const KEYS: usize = 200;
+/// The `lookup`s, of one key each, that are under way at once.
+const LOOKUPS: usize = 4;
+
+/// A key and its rows, while they are brought up to date.
+pub(crate) struct Subject {
+    pub key: Key,
+    pub period: Option<String>,
+    /// Whether a compensation may have put a row into another period.
+    pub repaired: bool,
+    pub evidence: Evidence,
+}
+
+impl Subject {
+    pub(crate) fn of(case: &Case) -> Result<Self> {
+        let (discrepancy, repaired) = (&case.discrepancy, case.was_repaired());
+        let (key, period) = (discrepancy.key.clone(), discrepancy.period.clone());
+        Ok(Self { key, period, repaired, evidence: discrepancy.evidence.get()? })
+    }
+
+    /// The period in which a side has the row, or should have it.
+    fn period_on(&self, hand: Hand) -> Option<&str> {
+        self.evidence.rows(hand).first().map_or(&self.period, |row| &row.period).as_deref()
+    }
+}
+
+/// What a look at some cases gave, until a book takes it in.
+pub(crate) struct Looked {
+    at: Timestamp,
+    /// By discrepancy: the evidence that the look started from, and what it found.
+    findings: HashMap<i64, (Json<Evidence>, Finding)>,
+    pub bases: HashMap<i64, Basis>,
+}
+
+impl Looked {
+    /// Brings a case up to date, and says whether it could: a run may have changed it meanwhile.
+    pub(crate) async fn apply(&mut self, job: &Job, book: &mut Book<'_>, case: &mut Case) -> Result<bool> {
+        let found = self.findings.remove(&case.discrepancy.id);
+        let current = |(from, _): &(Json<Evidence>, _)| {
+            *from == case.discrepancy.evidence && case.discrepancy.checked_at <= self.at
+        };
+        let Some((_, mut finding)) = found.filter(current) else { return Ok(false) };
+        if let Some(period) = &finding.awaits
+            && run::latest(book.job, period, &mut book.tx).await?.is_some()
+        {
+            finding.awaits = None;
+        }
+        case.observe(finding, Look { at: self.at, grace: job.grace, run: None })?;
+        self.follow_rules(job, case)?;
+        Ok(true)
+    }
+
+    pub(crate) fn follow_rules(&self, job: &Job, case: &mut Case) -> Result<()> {
+        let Some(basis) = self.bases.get(&case.discrepancy.run) else { return Ok(()) };
+        // No breaker has seen this change, and an emptied table would bring it to every key.
+        let new_kind = case.stored.as_ref().is_some_and(|stored| stored.0.kind != case.discrepancy.kind);
+        let hold = basis.report.breaker.as_deref().or(new_kind.then_some("a row came or went after the run"));
+        follow_rules(job, &basis.layout, case, hold)
+    }
+}
+
+/// Gives a case the compensation that the rules have for it.
+pub(crate) fn follow_rules(job: &Job, layout: &Layout, case: &mut Case, hold: Option<&str>) -> Result<()> {
+    if !case.wants_a_rule() {
+        return Ok(());
+    }
+    let proposal = match job.compensations.iter().any(|rule| rule.suits(case.discrepancy.kind)) {
+        true => job.propose(&Facts::new(&case.discrepancy, layout)?)?,
+        false => None,
+    };
+    case.follow_rule(proposal, hold)
+}
+
+impl Worker {
+    /// Looks at these discrepancies again, and stores what it finds. Without `read`, the stored rows stand.
+    pub(crate) async fn review(&self, ids: &[i64], read: bool) -> Result<crate::Changes> {
+        let mut looked = self.look(ids, read).await?;
+        let mut session = self.database.session().await?;
+        let mut book = Book::open(&mut session, &self.name).await?;
+        let mut cases = book.cases(ids).await?;
+        for case in &mut cases {
+            looked.apply(&self.job, &mut book, case).await?;
+        }
+        book.save(&mut cases).await?;
+        book.commit().await
+    }
+
+    pub(crate) async fn look(&self, ids: &[i64], read: bool) -> Result<Looked> {
+        let mut session = self.database.session().await?;
+        let at = now(&mut session).await?;
+        let cases = rows::cases_by_id(ids, at, &mut session).await?;
+        drop(session);
+        let mut by_run = BTreeMap::<i64, Vec<&Case>>::new();
+        cases.iter().for_each(|case| by_run.entry(case.discrepancy.run).or_default().push(case));
+
+        let mut looked = Looked { at, findings: HashMap::new(), bases: HashMap::new() };
+        for (run, cases) in by_run {
+            let basis = Basis::of(run, &mut self.database.session().await?).await?;
+            let mut subjects = cases.iter().map(|case| Subject::of(case)).collect::<Result<Vec<_>>>()?;
+            if read {
+                subjects.iter_mut().for_each(|subject| subject.evidence.elsewhere = false);
+                reread(&self.job, &basis.layout, Hand::Left, &mut subjects).await?;
+                reread(&self.job, &basis.layout, Hand::Right, &mut subjects).await?;
+            }
+            for (case, finding) in cases.iter().zip(judge(&self.job, &basis.layout, subjects).await?) {
+                looked.findings.insert(case.discrepancy.id, (case.discrepancy.evidence.clone(), finding));
+            }
+            looked.bases.insert(run, basis);
+        }
+        Ok(looked)
+    }
+}
+
+/// Replaces one side's rows by those that it has now, unless it is a file.
+pub(crate) async fn reread(job: &Job, layout: &Layout, hand: Hand, subjects: &mut [Subject]) -> Result<()> {
+    let feed = job.feed(hand);
+    let mut by_period = BTreeMap::<Option<String>, Vec<&mut Subject>>::new();
+    for subject in subjects.iter_mut().filter(|_| !feed.is_file()) {
+        let period = subject.period_on(hand).filter(|_| feed.is_periodic()).map(Into::into);
+        by_period.entry(period).or_default().push(subject);
+    }
+    for (period, subjects) in by_period {
+        let reader = Reader { job, layout, hand, period: period.as_deref() };
+        let had = |subject: &Subject| !subject.evidence.rows(hand).is_empty();
+        let keys = |wanted: &dyn Fn(&Subject) -> bool| {
+            subjects.iter().filter(|it| wanted(it)).map(|it| it.key.clone()).collect()
+        };
+
+        // The period comes first where it can: with wider bounds, a query that adds rows up gives other sums.
+        let may_widen = feed.reaches_everywhere() && !job.keys_recur;
+        let (mut inside, mut anywhere);
+        if period.is_none() || (may_widen && feed.has_lookup()) {
+            anywhere = reader.read(Reach::Everywhere, keys(&|_| true), true).await?;
+            let new = keys(&|it| period.is_some() && !had(it) && anywhere.contains_key(&it.key));
+            inside = reader.read(Reach::Period, new, true).await?;
+        } else {
+            inside = reader.read(Reach::Period, keys(&|_| true), true).await?;
+            anywhere = reader
+                .read(Reach::Everywhere, keys(&|it| may_widen && !inside.contains_key(&it.key)), true)
+                .await?;
+        }
+        // A search misses a key that is stored with padding, which the run did not.
+        if layout.tidy_text
+            && feed.database().is_some()
+            && layout.key.iter().any(|slot| slot.types[0] == Type::Text)
+        {
+            let gone =
+                keys(&|it| had(it) && !inside.contains_key(&it.key) && !anywhere.contains_key(&it.key));
+            inside.extend(
+                reader
+                    .read(if period.is_some() { Reach::Period } else { Reach::Everywhere }, gone, false)
+                    .await?,
+            );
+        }
+
+        for subject in subjects {
+            let (known, outside) = (had(subject) || period.is_none(), anywhere.remove(&subject.key));
+            let (mut rows, period) = match (inside.remove(&subject.key), outside) {
+                (Some(rows), _) => (rows, period.clone()),
+                (None, Some(rows)) if known => (rows, period.clone().filter(|_| feed.has_lookup())),
+                (None, Some(rows)) if subject.repaired => (rows, None),
+                (None, outside) => {
+                    subject.evidence.elsewhere |= outside.is_some();
+                    (Vec::new(), None)
+                }
+            };
+            rows.iter_mut().for_each(|row| row.period.clone_from(&period));
+            *subject.evidence.rows_mut(hand) = rows;
+        }
+    }
+    Ok(())
+}
+
+struct Reader<'a> {
+    job: &'a Job,
+    layout: &'a Layout,
+    hand: Hand,
+    period: Option<&'a str>,
+}
+
+impl Reader<'_> {
+    async fn read(&self, reach: Reach, keys: Vec<Key>, search: bool) -> Result<HashMap<Key, Vec<Row>>> {
+        let (feed, mut found) = (self.job.feed(self.hand), HashMap::new());
+        if keys.is_empty() {
+            return Ok(found);
+        }
+        let side = feed.side(&self.job.period_or_any(self.period)?, reach)?;
+        let comparison = self.layout.read(&self.job.matching, self.hand, side)?;
+        let one_by_one = search && feed.has_lookup() && reach == Reach::Everywhere;
+        let mut reads = Vec::new();
+        for keys in keys.chunks(if one_by_one { 1 } else { KEYS }) {
+            let values = keys.iter().map(|key| key.values(self.layout)).collect::<Result<_>>()?;
+            reads.push(collect(comparison.clone().among(values, search), |pair| {
+                let mut evidence = String::new();
+                Evidence::write(pair, [None; 2], &mut evidence);
+                Json::<Evidence>::written(evidence)
+            }));
+        }
+        let mut reads = stream::iter(reads).buffer_unordered(LOOKUPS);
+        while let Some(pairs) = reads.try_next().await? {
+            for (key, evidence) in pairs {
+                found.insert(key, std::mem::take(evidence.get()?.rows_mut(self.hand)));
+            }
+        }
+        Ok(found)
+    }
+}
+
+pub(crate) async fn collect<T>(
+    comparison: Comparison,
+    each: impl Fn(Pair<'_>) -> T,
+) -> Result<HashMap<Key, T>> {
+    let (mut differences, mut found) = (comparison.with_equal().run().await?, HashMap::new());
+    while let Some(batch) = differences.next().await? {
+        for pair in batch.pairs() {
+            let mut key = String::new();
+            pair.write_key(&mut key);
+            found.insert(Key::written(key), each(pair));
+        }
+    }
+    Ok(found)
+}
+
+/// Compares each subject's rows as its run would have. Their keys must be distinct.
+pub(crate) async fn judge(job: &Job, layout: &Layout, subjects: Vec<Subject>) -> Result<Vec<Finding>> {
+    let mut sides = [Vec::new(), Vec::new()];
+    for Subject { key, evidence, .. } in &subjects {
+        let key = key.values(layout)?;
+        for hand in Hand::BOTH {
+            let row = |row: &Row| {
+                // A row from before a field was added says nothing about it, and so does not differ in it.
+                let value = |name| {
+                    row.values.get(name).or_else(|| evidence.rows(hand.other()).first()?.values.get(name))
+                };
+                let values = layout
+                    .fields
+                    .iter()
+                    .chain(&layout.carried)
+                    .map(|slot| value(&slot.name).cloned().flatten());
+                key.iter().cloned().chain(values).collect()
+            };
+            sides[hand as usize].extend(evidence.rows(hand).iter().map(row));
+        }
+    }
+    let mut verdicts = collect(layout.judge(&job.matching, sides)?, |pair| {
+        (
+            pair.difference().map(|it| it.kind()),
+            pair.fields().map(String::from).collect(),
+            Stake::of(pair, layout),
+        )
+    })
+    .await?;
+
+    let finding = |Subject { key, period, mut evidence, .. }| {
+        let verdict = verdicts.remove(&key).or_else(|| evidence.is_empty().then(Default::default));
+        let (kind, fields, mut stake) =
+            verdict.ok_or_else(|| Error::Invalid(format!("the key {key} cannot be looked up")))?;
+        if Hand::BOTH.iter().any(|hand| {
+            evidence.rows(*hand).len() > 1 && evidence.rows(*hand).iter().any(|row| row.count.is_some())
+        }) {
+            stake.amount = None;
+        }
+        evidence.fields = fields;
+        let awaits = match period.filter(|_| evidence.elsewhere) {
+            Some(period) => Some(job.calendar().after(&job.calendar().named(&period)?)?.name),
+            None => None,
+        };
+        Ok(Finding { kind, evidence: Json::of(&evidence)?, stake, awaits })
+    };
+    subjects.into_iter().map(finding).collect()
+}

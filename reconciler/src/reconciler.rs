@@ -1,0 +1,222 @@
+//! The jobs of one process, and what can be asked of them.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use evenkeel_compare::Hand;
+use evenkeel_ops::{Act, Role, User, Webhook};
+use evenkeel_store::{Database, Error, Health, Result, now};
+use serde::Serialize;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Changes, Desk, Discrepancy, DiscrepancyStatus, Job, Period, Run, book::Chore, run::Order, worker::Worker,
+};
+
+/// Runs jobs and their compensations. Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Reconciler {
+    pub(crate) database: Database,
+    pub(crate) workers: BTreeMap<String, Arc<Worker>>,
+    pub(crate) webhook: Option<Webhook>,
+    pub(crate) health: Health,
+}
+
+/// What a run covers.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    /// The period's name. By default, the last complete one.
+    pub date: Option<String>,
+    /// A value for each field of the key, to check one record only.
+    pub key: Option<Vec<String>>,
+    /// Reports what would change, and changes nothing.
+    pub dry_run: bool,
+}
+
+impl Scope {
+    /// The whole of the period with this name, such as `2027-01-31`.
+    pub fn date(date: &str) -> Self {
+        Self { date: Some(date.into()), ..Self::default() }
+    }
+}
+
+/// What [`Reconciler::reconcile`] did.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The run.
+    #[serde(flatten)]
+    pub run: Run,
+    /// What the due work after it changed.
+    pub afterwards: Changes,
+    /// The job's open discrepancies at the end, or of one record 0 or 1.
+    pub open: i64,
+    /// Likewise, those that wait.
+    pub waiting: i64,
+}
+
+impl Reconciler {
+    /// One with no jobs, whose tables are in this database.
+    pub fn new(database: impl Into<Database>) -> Self {
+        Self { database: database.into(), workers: BTreeMap::new(), webhook: None, health: Health::default() }
+    }
+
+    /// Adds a job, or says what is wrong with it. Its name identifies its discrepancies for good.
+    pub fn job(mut self, name: &str, job: Job) -> Result<Self> {
+        if self.workers.insert(name.into(), Worker::new(name, job, &self.database)?.into()).is_some() {
+            return Err(Error::Invalid(format!("two jobs are named {name}")));
+        }
+        Ok(self)
+    }
+
+    /// Sends alerts here. Without it they are only stored.
+    #[must_use]
+    pub fn alerts(self, webhook: Webhook) -> Self {
+        Self { webhook: Some(webhook), ..self }
+    }
+
+    /// The jobs, by name.
+    pub fn jobs(&self) -> impl Iterator<Item = (&str, &Job)> {
+        self.workers.iter().map(|(name, worker)| (name.as_str(), &worker.job))
+    }
+
+    /// Where people read and decide.
+    pub fn desk(&self) -> Desk {
+        Desk::new(&self.database)
+    }
+
+    /// How [`serve`](Self::serve) is doing.
+    pub fn health(&self) -> Health {
+        self.health.clone()
+    }
+
+    /// The databases on which compensations run SQL. Each needs [`Database::create_guard`] or a migration.
+    pub fn sql_targets(&self) -> Vec<&Database> {
+        self.workers.values().flat_map(|worker| worker.sql_targets()).collect()
+    }
+
+    pub(crate) fn worker(&self, job: &str) -> Result<&Worker> {
+        self.workers.get(job).map(Arc::as_ref).ok_or_else(|| {
+            let names = self.workers.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+            let hint =
+                if names.is_empty() { "none is configured".into() } else { format!("there are {names}") };
+            Error::Missing(format!("no job is named {job:.100?}; {hint}"))
+        })
+    }
+
+    async fn period(&self, job: &Job, date: Option<&str>) -> Result<Option<Period>> {
+        let period = match date {
+            Some(date) => job.calendar().named(date)?,
+            None => job.calendar().last_complete(now(&mut self.database.session().await?).await?)?,
+        };
+        Ok(job.is_periodic().then_some(period))
+    }
+
+    async fn order(&self, job: &Job, Scope { date, key, dry_run }: Scope) -> Result<Order> {
+        // A record of today is in no complete period, so it is sought in all of them if both sides allow.
+        let anywhere = key.is_some()
+            && date.is_none()
+            && !job.keys_recur
+            && Hand::BOTH.iter().all(|hand| job.feed(*hand).reaches_everywhere());
+        let period = if anywhere { None } else { self.period(job, date.as_deref()).await? };
+        Ok(Order { period, key, dry_run, unattended: false })
+    }
+
+    /// Compares a job's sides and stores what differs. Compensations are proposed, and left for
+    /// [`work`](Self::work) or [`serve`](Self::serve).
+    ///
+    /// It fails with [`Error::Conflict`] while another run of the job is active, and with [`Error::Later`] if a file
+    /// is missing that is not due yet.
+    pub async fn run(&self, job: &str, scope: Scope) -> Result<Run> {
+        let worker = self.worker(job)?;
+        Ok(Box::pin(worker.run(&self.order(&worker.job, scope).await?)).await?.0)
+    }
+
+    /// Checks one record now, whether or not a run is active, and gives its discrepancy unless the sides agree.
+    pub async fn check<S: ToString>(
+        &self,
+        job: &str,
+        key: impl IntoIterator<Item = S>,
+    ) -> Result<Option<Discrepancy>> {
+        let scope =
+            Scope { key: Some(key.into_iter().map(|value| value.to_string()).collect()), ..Scope::default() };
+        let worker = self.worker(job)?;
+        let (_, discrepancy) = Box::pin(worker.run(&self.order(&worker.job, scope).await?)).await?;
+        Ok(discrepancy.filter(|it| it.status != DiscrepancyStatus::Resolved))
+    }
+
+    /// All that a cron line needs: the periods that were missed, this one, then whatever is due, even if the run fails.
+    pub async fn reconcile(&self, job: &str, scope: Scope) -> Result<Outcome> {
+        let (worker, dateless) = (self.worker(job)?, scope.date.is_none());
+        let order = self.order(&worker.job, scope).await?;
+        let whole_period = order.period.as_ref().filter(|_| order.key.is_none() && !order.dry_run);
+        if whole_period.is_some() && dateless {
+            let now = now(&mut self.database.session().await?).await?;
+            worker.advance(now, true).await?;
+        }
+        let (ran, mut afterwards) = (Box::pin(worker.run(&order)).await, Changes::default());
+        if !order.dry_run {
+            if let (Err(Error::Later(_)), Some(period)) = (&ran, whole_period) {
+                worker.expect(period).await?;
+            }
+            let due = async {
+                if order.key.is_none() && !matches!(ran, Err(Error::Conflict(_))) {
+                    worker.drain(Chore::Run, &mut afterwards, &CancellationToken::new()).await?;
+                }
+                afterwards += self.work().await?;
+                Ok(())
+            };
+            let due: Result<()> = due.await;
+            if let Err(error) = self.prune().await {
+                tracing::warn!("old rows were not removed: {error}");
+            }
+            if ran.is_ok() {
+                due?;
+            }
+        }
+        let (run, checked) = ran?;
+        let desk = self.desk();
+        let unsettled = match (&order.key, checked) {
+            (None, _) => desk.tallies(Some(job)).await?.into_iter().map(|it| (it.status, it.count)).collect(),
+            (_, Some(checked)) => {
+                vec![(desk.discrepancy(checked.id).await?.discrepancy.status.to_string(), 1)]
+            }
+            (_, None) => Vec::new(),
+        };
+        let count =
+            |status: &str| unsettled.iter().filter(|(it, _)| it == status).map(|(_, count)| count).sum();
+        Ok(Outcome { run, afterwards, open: count("open"), waiting: count("waiting") })
+    }
+
+    /// Does what is due now for every job, runs aside: grace periods, approved compensations and alerts. If a server
+    /// is out of reach it does the rest, and then fails.
+    pub async fn work(&self) -> Result<Changes> {
+        let (mut changes, mut outcome, never) = (Changes::default(), Ok(()), CancellationToken::new());
+        for worker in self.workers.values() {
+            for chore in [Chore::Grace, Chore::Repair] {
+                outcome = outcome.and(worker.drain(chore, &mut changes, &never).await);
+            }
+        }
+        if let Err(error) = self.send_alerts().await {
+            tracing::warn!("{error}; it stays stored, and will be sent later");
+        }
+        outcome.map(|()| changes)
+    }
+
+    pub(crate) async fn send_alerts(&self) -> Result<()> {
+        let Some(webhook) = &self.webhook else { return Ok(()) };
+        webhook.deliver(&self.database).await.map(drop)
+    }
+
+    /// Has an instance that [serves](Self::serve) the job compare a period soon, even if that has been done before.
+    pub async fn request_run(&self, by: &User, job: &str, date: Option<&str>) -> Result<Option<Period>> {
+        by.require(Role::Operator)?;
+        let worker = self.worker(job)?;
+        let period = self.period(&worker.job, date).await?;
+        let mut session = self.database.session().await?;
+        let mut tx = session.begin().await?;
+        worker.request(period.as_ref(), &mut tx).await?;
+        let asked = serde_json::json!({ "period": period.as_ref().map(|period| &period.name) });
+        Act::new(by, "job.run", format!("job {job}")).after(asked).record(&mut tx).await?;
+        tx.commit().await.map(|()| period)
+    }
+}

@@ -1,0 +1,88 @@
+//! Removes what has been settled for longer than a job's `retention`.
+
+use evenkeel_store::{Error, Result, Value, sql};
+
+use crate::{Remedy, book::Book, worker::Worker};
+
+impl Worker {
+    pub(crate) async fn prune(&self) -> Result<()> {
+        self.end_interrupted(false).await?;
+        let (mut session, term) = (self.database.session().await?, || Value::ago(self.job.retention));
+        // A discrepancy keeps its run, so without an old run nothing is old.
+        let oldest = sql(
+            "SELECT 1 FROM (SELECT started_at FROM evenkeel_runs WHERE job = $1 ORDER BY id LIMIT 1) oldest
+                          WHERE started_at < {now + $2}",
+        );
+        if oldest.bind(&self.name).bind(term()).optional(&mut session).await?.is_none() {
+            return Ok(());
+        }
+        // A job without periods would find an accepted difference again, and repair it again.
+        let settled = match self.job.is_periodic() {
+            true => "status IN ('resolved', 'ignored')",
+            false => "status = 'resolved'
+                      AND NOT EXISTS (SELECT 1 FROM evenkeel_compensations c WHERE c.discrepancy = d.id AND c.unconfirmed = 1)",
+        };
+        loop {
+            let mut book = Book::open(&mut session, &self.name).await?;
+            let old = sql(format!(
+                "SELECT id FROM evenkeel_discrepancies d
+                 WHERE job = $1 AND {settled} AND checked_at < {{now + $2}}
+                   AND NOT EXISTS (SELECT 1 FROM evenkeel_events e WHERE e.discrepancy = d.id AND e.at >= {{now + $2}})
+                   AND NOT EXISTS (SELECT 1 FROM evenkeel_compensations c WHERE c.discrepancy = d.id AND c.status = 'running')
+                 LIMIT 2000"
+            ));
+            let ids: Vec<i64> = old.bind(&self.name).bind(term()).patient().column(&mut book.tx).await?;
+            if ids.is_empty() {
+                sql("DELETE FROM evenkeel_runs WHERE job = $1 AND started_at < {now + $2}
+                       AND id NOT IN (SELECT DISTINCT run FROM evenkeel_discrepancies WHERE job = $1)")
+                .bind(&self.name)
+                .bind(term())
+                .patient()
+                .execute(&mut book.tx)
+                .await?;
+                book.commit().await?;
+                break;
+            }
+            for (table, column) in
+                [("events", "discrepancy"), ("compensations", "discrepancy"), ("discrepancies", "id")]
+            {
+                let remove = sql(format!("DELETE FROM evenkeel_{table} WHERE {column} = ANY($1)"));
+                remove.bind(Value::list(ids.iter().copied())).execute(&mut book.tx).await?;
+            }
+            let forget = sql("UPDATE evenkeel_jobs SET forgotten_until = {now + $2} WHERE name = $1");
+            forget.bind(&self.name).bind(term()).execute(&mut book.tx).await?;
+            book.commit().await?;
+        }
+        self.prune_guards().await
+    }
+
+    /// A guard matters only while its compensation is unfinished. Other jobs share the table, so the term is fixed.
+    async fn prune_guards(&self) -> Result<()> {
+        for target in self.sql_targets() {
+            let mut session = target.session().await?;
+            let mut tx = session.begin().await?;
+            let old = sql("DELETE FROM evenkeel_applied WHERE applied_at < {now + $1}");
+            match old.bind(Value::ago(std::time::Duration::from_secs(400 * 86_400))).execute(&mut tx).await {
+                // No compensation has run there yet.
+                Err(Error::Setup(_)) => {}
+                removed => removed.and(tx.commit().await)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// The databases on which the rules run SQL.
+    pub(crate) fn sql_targets(&self) -> Vec<&evenkeel_store::Database> {
+        let used = |hand| {
+            self.job
+                .compensations
+                .iter()
+                .any(|rule| matches!(rule.remedy, Remedy::Sql { on, .. } if on.is_none_or(|on| on == hand)))
+        };
+        crate::Hand::BOTH
+            .into_iter()
+            .filter(|hand| used(*hand))
+            .filter_map(|hand| self.targets[hand as usize].as_ref())
+            .collect()
+    }
+}

@@ -1,0 +1,124 @@
+//! The values that a rule can name.
+
+use std::collections::BTreeMap;
+
+use evenkeel_compare::{Hand, Kind, Layout, Type, Variables};
+use evenkeel_ops::http;
+use evenkeel_store::{Dialect, Error, Result};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::{Discrepancy, Evidence};
+
+/// The names beside `key.FIELD`, `left.FIELD` and `right.FIELD`.
+pub(super) const PLAIN: [&str; 6] = ["job", "kind", "date", "amount", "currency", "idempotency_key"];
+
+/// One discrepancy, as rules see it.
+pub(crate) struct Facts<'a> {
+    pub discrepancy: &'a Discrepancy,
+    pub evidence: Evidence,
+    pub layout: &'a Layout,
+    key: BTreeMap<String, Option<String>>,
+    idempotency_key: &'a str,
+}
+
+/// The side and the field in `left.FIELD` or `right.FIELD`.
+pub(super) fn side_and_field(name: &str) -> Option<(Hand, &str)> {
+    let (side, field) = name.split_once('.')?;
+    Some((Hand::BOTH.into_iter().find(|hand| hand.name() == side)?, field))
+}
+
+impl<'a> Facts<'a> {
+    /// The idempotency key stays a placeholder, so that equal actions look equal.
+    pub(crate) fn new(discrepancy: &'a Discrepancy, layout: &'a Layout) -> Result<Self> {
+        let (evidence, key) = (discrepancy.evidence.get()?, discrepancy.key.get()?);
+        Ok(Self { discrepancy, evidence, layout, key, idempotency_key: "{idempotency_key}" })
+    }
+
+    pub(crate) fn keyed(self, idempotency_key: &'a str) -> Self {
+        Self { idempotency_key, ..self }
+    }
+
+    /// A value, or why it cannot be told.
+    pub(super) fn get(&self, name: &str) -> Result<Option<String>> {
+        let Discrepancy { job, kind, period, stake, .. } = self.discrepancy;
+        let Some((source, field)) = name.split_once('.') else {
+            return Ok(match name {
+                "job" => Some(job.clone()),
+                "kind" => Some(kind.to_string()),
+                "date" => period.clone(),
+                "amount" => stake.amount.as_ref().map(ToString::to_string),
+                "currency" => Some(stake.currency.clone()),
+                _ => Some(self.idempotency_key.into()),
+            });
+        };
+        let unknown = || Error::Invalid(format!("the evidence has no {name}; run its period again"));
+        let field = &self.layout.slot(field).ok_or_else(unknown)?.name;
+        if let Some(value) = self.key.get(field) {
+            return Ok(value.clone());
+        }
+        let rows = self.evidence.rows(if source == "left" { Hand::Left } else { Hand::Right });
+        let mut values = rows.iter().map(|row| row.values.get(field).ok_or_else(unknown));
+        let first = values.next().transpose()?.cloned().flatten();
+        let some_are_hidden =
+            *kind == Kind::Duplicate && rows.len() > 1 && rows.iter().any(|row| row.count.is_some());
+        if some_are_hidden || values.any(|value| value.ok() != Some(&first)) {
+            return Err(Error::Invalid(format!("the rows do not agree on {name}")));
+        }
+        Ok(first)
+    }
+
+    /// A value as this database reads it from text.
+    pub(super) fn argument(&self, name: &str, dialect: Dialect) -> Result<Option<String>> {
+        let hand = side_and_field(name).map_or(Hand::Left, |(hand, _)| hand);
+        let ty = name
+            .split_once('.')
+            .and_then(|(_, field)| self.layout.slot(field))
+            .map(|slot| slot.types[hand as usize]);
+        Ok(self.get(name)?.map(|text| match (ty, dialect, text.as_str()) {
+            (Some(Type::Boolean), Dialect::MySql | Dialect::Sqlite, "true") => "1".into(),
+            (Some(Type::Boolean), Dialect::MySql | Dialect::Sqlite, "false") => "0".into(),
+            (Some(Type::Timestamp), Dialect::MySql | Dialect::Sqlite, _) => {
+                text.parse().map_or(text.clone(), |time: Timestamp| time.strftime("%F %T%.f").to_string())
+            }
+            _ => text,
+        }))
+    }
+
+    /// A template with each `{name}` replaced by its value, after `escape`. None may be NULL.
+    pub(super) fn fill(&self, template: &str, escape: impl Fn(&str) -> String) -> Result<String> {
+        let mut variables = Variables::default();
+        for name in Variables::names(template) {
+            variables = variables
+                .with(name, self.get(name)?.ok_or_else(|| Error::Invalid(format!("{name} is NULL")))?);
+        }
+        Ok(variables.fill(template, escape)?)
+    }
+
+    /// A JSON template filled in, or without one, all that is known. A string that is one placeholder can become null.
+    pub(super) fn json(&self, template: Option<&Value>) -> Result<Value> {
+        let Some(template) = template else {
+            let Discrepancy { job, kind, period, stake, .. } = self.discrepancy;
+            let values = |hand| self.evidence.rows(hand).first().map(|row| &row.values);
+            return Ok(json!({
+                "job": job, "kind": kind, "key": self.key, "date": period, "fields": self.evidence.fields,
+                "left": values(Hand::Left), "right": values(Hand::Right),
+                "amount": stake.amount, "currency": stake.currency, "idempotency_key": self.idempotency_key,
+            }));
+        };
+        http::fill(template, &mut |text| match Variables::names(text).next() {
+            Some(name) if text.len() == name.len() + 2 => Ok(self.get(name)?.into()),
+            _ => Ok(self.fill(text, str::to_owned)?.into()),
+        })
+    }
+
+    /// The key's values, joined by commas.
+    pub(super) fn bare_key(&self) -> String {
+        let values = self
+            .layout
+            .key
+            .iter()
+            .map(|slot| self.key.get(&slot.name).and_then(Option::as_deref).unwrap_or_default());
+        values.collect::<Vec<_>>().join(",")
+    }
+}

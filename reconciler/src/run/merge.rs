@@ -1,0 +1,190 @@
+//! The second half of a run: what it found meets what is stored.
+//!
+//! A run speaks only for its own period. So a stored row of another period stays, and is compared with what this
+//! one has on the other side. That is how a row booked on the 1st here and on the 2nd there is matched, whichever
+//! day is run first and however often.
+
+use std::collections::HashMap;
+
+use evenkeel_compare::{Hand, Layout};
+use evenkeel_store::{Result, Value};
+
+use super::{Change, spool::Entry};
+use crate::{
+    Discrepancy, DiscrepancyStatus as D, Evidence, Job, Json, Key, Stake,
+    book::{Book, rows},
+    case::{Case, Finding, Look},
+    job::Drift,
+    look::{self, Subject},
+};
+
+const PREVIEW: usize = 1000;
+
+pub(super) struct Merge<'a> {
+    pub job: &'a Job,
+    pub layout: &'a Layout,
+    pub look: Look<'a>,
+    /// The next period, unless it has been compared already.
+    pub next: Option<String>,
+    /// Whether the job has any discrepancy stored.
+    pub any_stored: bool,
+    pub dry_run: bool,
+    /// Why nothing is automatic, once that is known.
+    pub hold: Option<String>,
+    pub drift: Drift,
+    /// The hashes of the keys that got an automatic compensation before it was.
+    pub automatic: Vec<i64>,
+    pub preview: Vec<Change>,
+    /// The last discrepancy that was looked at, for a run of one key.
+    pub last: Option<(i64, Key)>,
+}
+
+impl Merge<'_> {
+    fn period(&self) -> Option<&str> {
+        self.look.run.and_then(|(_, period)| period)
+    }
+
+    pub(super) async fn load(&self, book: &mut Book<'_>, hashes: Vec<i64>) -> Result<Vec<Case>> {
+        let select = rows::select_discrepancies()
+            .and("key_hash = ANY(?)", Some(Value::list(hashes)))
+            .and("period = ?", self.period().filter(|_| self.job.keys_recur));
+        let mut cases = rows::cases(select, book.now, &mut book.tx).await?;
+        cases.retain(|case| case.discrepancy.job == book.job);
+        Ok(cases)
+    }
+
+    /// Takes in entries and marks. All those of one hash must be among them.
+    pub(super) async fn take(
+        &mut self,
+        book: &mut Book<'_>,
+        entries: &[(i64, Option<Entry<'_>>)],
+    ) -> Result<()> {
+        let mut hashes: Vec<_> = entries.iter().map(|(hash, _)| *hash).collect();
+        hashes.dedup();
+        let stored = if self.any_stored { self.load(book, hashes).await? } else { Vec::new() };
+        let mut stored: HashMap<_, _> =
+            stored.into_iter().map(|case| (case.discrepancy.key.clone(), case)).collect();
+
+        let (mut cases, mut known) = (Vec::with_capacity(entries.len()), Vec::new());
+        for (hash, entry) in entries.iter().filter_map(|(hash, entry)| Some((*hash, (*entry)?))) {
+            let (key, finding) = (Key::written(entry.key.into()), self.finding(entry)?);
+            self.last = (entries.len() == 1).then(|| (hash, key.clone()));
+            match stored.remove(&key) {
+                Some(case) => known.push((case, finding)),
+                None => cases.extend(Case::found(book.job, key, hash, finding, self.look, book.now)),
+            }
+        }
+        if entries.iter().any(|(_, entry)| entry.is_none()) {
+            let nothing = Finding {
+                kind: None,
+                evidence: Json::of(&Evidence::default())?,
+                stake: Stake::default(),
+                awaits: None,
+            };
+            known.extend(stored.into_values().map(|case| (case, nothing.clone())));
+        }
+        for (mut case, finding) in self.complete(known).await? {
+            case.observe(finding, self.look)?;
+            cases.push(case);
+        }
+
+        for case in cases
+            .iter()
+            .filter(|case| matches!(case.discrepancy.status, D::Waiting | D::Open) && !case.was_repaired())
+        {
+            self.drift.add(&case.discrepancy.stake);
+        }
+        self.hold = self.hold.take().or_else(|| self.job.breaker.judge_size(&self.drift));
+        for case in &mut cases {
+            look::follow_rules(self.job, self.layout, case, self.hold.as_deref())?;
+            if case.active().is_some_and(|it| it.id == 0 && it.status == crate::CompensationStatus::Approved)
+            {
+                self.automatic.push(case.discrepancy.hash);
+            }
+        }
+        if self.dry_run {
+            cases.iter().for_each(|case| self.foresee(book, case));
+            return Ok(());
+        }
+        book.save(&mut cases).await
+    }
+
+    fn finding(&self, entry: Entry<'_>) -> Result<Finding> {
+        let amount = Some(entry.amount).filter(|text| !text.is_empty()).map(str::parse).transpose()?;
+        Ok(Finding {
+            kind: entry.kind,
+            evidence: Json::written(entry.evidence.into()),
+            stake: Stake { amount, currency: entry.currency.into() },
+            awaits: self.next.as_ref().filter(|_| entry.near_cutoff).cloned(),
+        })
+    }
+
+    /// Adds other periods' rows to the findings, and leaves out the cases about which this run says nothing.
+    async fn complete(&self, known: Vec<(Case, Finding)>) -> Result<Vec<(Case, Finding)>> {
+        let Some(period) = self.period() else { return Ok(known) };
+        let (mut complete, mut mixed, mut subjects) = (Vec::new(), Vec::new(), Vec::new());
+        for (case, mut finding) in known {
+            if case.discrepancy.evidence == finding.evidence {
+                complete.push((case, finding));
+                continue;
+            }
+            let (stored, mut evidence) = (case.discrepancy.evidence.get()?, finding.evidence.get()?);
+            let (saw_nothing, mut kept) = (evidence.is_empty(), 0);
+            for hand in Hand::BOTH
+                .into_iter()
+                .filter(|_| self.job.is_sliced() || (saw_nothing && !self.job.keys_recur))
+            {
+                let (feed, rows) = (self.job.feed(hand), evidence.rows_mut(hand));
+                // In a table, a row that turns up in a second period has moved. In a second bill, it is doubled.
+                if feed.is_periodic() && (rows.is_empty() || feed.is_file()) {
+                    let others = stored.rows(hand).iter().filter(|row| row.period.as_deref() != Some(period));
+                    kept += others.clone().count();
+                    rows.extend(others.cloned());
+                    rows.sort_by(|a, b| a.period.cmp(&b.period));
+                }
+            }
+            evidence.elsewhere = stored.elsewhere && evidence.has_rows_of(&stored);
+            if kept == 0 {
+                if evidence.elsewhere {
+                    finding.evidence = Json::of(&evidence)?;
+                }
+                complete.push((case, finding));
+            } else if !saw_nothing || kept < stored.left.len() + stored.right.len() {
+                subjects.push(Subject {
+                    key: case.discrepancy.key.clone(),
+                    period: None,
+                    repaired: false,
+                    evidence,
+                });
+                mixed.push(case);
+            }
+        }
+        if !subjects.is_empty() {
+            complete.extend(mixed.into_iter().zip(look::judge(self.job, self.layout, subjects).await?));
+        }
+        Ok(complete)
+    }
+
+    fn foresee(&mut self, book: &mut Book<'_>, case: &Case) {
+        book.count(case);
+        let Discrepancy { key, kind, status, stake, version, .. } = &case.discrepancy;
+        let new = case.active().filter(|it| it.id == 0);
+        let same = case
+            .stored
+            .as_ref()
+            .is_some_and(|stored| (stored.0.status, stored.0.version) == (*status, *version));
+        if self.preview.len() < PREVIEW && (!same || new.is_some()) {
+            let (rule, action, needed) =
+                (new.map(|it| it.rule.clone()), new.map(|it| it.action.clone()), new.map(|it| it.needed));
+            self.preview.push(Change {
+                key: key.clone(),
+                kind: *kind,
+                status: *status,
+                stake: stake.clone(),
+                rule,
+                action,
+                needed,
+            });
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! The first half of a run: both sides are read whole, and nothing is stored yet.
+
+use evenkeel_compare::{Comparison, Hand, Kind, Layout, Pair, Side, Summary, Value};
+use evenkeel_store::{Error, Result, sql};
+use futures_util::future::try_join;
+use jiff::{Timestamp, civil::DateTime};
+
+use super::{
+    Order, Stamp, files,
+    spool::{Entry, Spool},
+};
+use crate::{
+    Evidence, Job, Period, Stake,
+    discrepancy::{job_seed, key_hash},
+    job::Reach,
+    look,
+    worker::Worker,
+};
+
+/// All that a run has found.
+pub(super) struct Reading {
+    pub spool: Spool,
+    pub summary: Summary,
+    pub layout: Layout,
+    pub files: Vec<Stamp>,
+}
+
+impl Worker {
+    pub(super) async fn read(&self, order: &Order) -> Result<Reading> {
+        let period = order.period.clone().map_or_else(|| self.job.period_or_any(None), Ok)?;
+        let reach = if order.period.is_some() { Reach::Period } else { Reach::Everywhere };
+        let sides = [self.job.left.side(&period, reach)?, self.job.right.side(&period, reach)?];
+        for side in &sides {
+            // One record is checked against the bill that is there.
+            if order.key.is_none() || side.paths().is_err() {
+                side.fetch().await?;
+            }
+        }
+        let stamps = list_files(&sides)?;
+        let mut spool = Spool::new();
+        let comparison = Comparison::new(sides[0].clone(), sides[1].clone(), self.job.matching.clone());
+        let comparison = match &order.key {
+            Some(key) => comparison.only(key).with_equal(),
+            None => {
+                self.mark_stored(order, &mut spool).await?;
+                if spool.has_marks() { comparison.with_equal() } else { comparison }
+            }
+        };
+        let (mut differences, files) =
+            try_join(async { Ok(comparison.run().await?) }, files::hashed(stamps.clone())).await?;
+        if list_files(&sides)? != stamps {
+            return Err(Error::Unavailable(
+                "a file changed while it was read; run it again once it is complete".into(),
+            ));
+        }
+
+        let layout = differences.layout();
+        let mut writer = Writer::new(&self.name, &self.job, &layout, order.period.as_ref());
+        let mut any = false;
+        while let Some(batch) = differences.next().await? {
+            for pair in batch.pairs() {
+                let hash = writer.hash(pair);
+                if pair.difference().is_some() || order.key.is_some() || spool.may_be_marked(hash) {
+                    spool.add(hash, writer.entry(pair))?;
+                    any = true;
+                }
+            }
+        }
+        if let Some(key) = order.key.as_ref().filter(|_| !any) {
+            // Neither side has it, so a row of its own must give the key's stored spelling.
+            let row = key.iter().cloned().map(Some).collect();
+            let hashes = look::collect(layout.judge(&self.job.matching, [vec![row], Vec::new()])?, |pair| {
+                Writer::new(&self.name, &self.job, &layout, None).hash(pair)
+            });
+            let evidence = &serde_json::to_string(&Evidence::default())?;
+            for (key, hash) in hashes.await? {
+                spool.add(
+                    hash,
+                    Entry {
+                        kind: None,
+                        near_cutoff: false,
+                        key: &key.text,
+                        evidence,
+                        amount: "",
+                        currency: "",
+                    },
+                )?;
+            }
+        }
+        Ok(Reading { spool, summary: differences.summary().await?, layout, files })
+    }
+
+    /// Marks the discrepancies on which this run's silence says something.
+    async fn mark_stored(&self, order: &Order, spool: &mut Spool) -> Result<()> {
+        let mut session = self.database.session().await?;
+        let period = order.period.as_ref().map(|period| period.name.as_str());
+        let stored = |statuses: &str| {
+            sql(format!("SELECT key_hash FROM evenkeel_discrepancies WHERE status IN ({statuses})"))
+                .and("job = ?", Some(&self.name))
+                .and("period = ?", period.filter(|_| self.job.keys_recur))
+                .patient()
+        };
+        stored("'waiting', 'open', 'ignored'").for_each(&mut session, |row| spool.mark(row.get(0)?)).await?;
+        // A row that was matched with another period's may be gone from a corrected bill.
+        if let Some(period) = period.filter(|_| self.job.is_sliced())
+            && super::latest(&self.name, period, &mut session).await?.is_some()
+        {
+            let with_a_row_here =
+                stored("'resolved'").and("evidence LIKE ?", Some(format!("%\"period\":\"{period}\"%")));
+            with_a_row_here.for_each(&mut session, |row| spool.mark(row.get(0)?)).await?;
+        }
+        Ok(())
+    }
+}
+
+fn list_files([left, right]: &[Side; 2]) -> Result<Vec<Stamp>> {
+    Ok([files::list(Hand::Left, left)?, files::list(Hand::Right, right)?].concat())
+}
+
+/// Turns pairs into entries, in buffers that it keeps.
+struct Writer<'a> {
+    job: &'a Job,
+    layout: &'a Layout,
+    seed: u64,
+    periods: [Option<&'a str>; 2],
+    /// From when on a row may have been booked in the next period by the other side.
+    window: Option<Timestamp>,
+    booked: Option<&'a str>,
+    texts: [String; 4],
+}
+
+impl<'a> Writer<'a> {
+    fn new(name: &str, job: &'a Job, layout: &'a Layout, period: Option<&'a Period>) -> Self {
+        let length = job.cutoff.clone().unwrap_or_default().window;
+        let window = period.filter(|_| !job.keys_recur && !length.is_zero());
+        Self {
+            job,
+            layout,
+            seed: job_seed(name),
+            periods: Hand::BOTH
+                .map(|hand| period.filter(|_| job.feed(hand).is_periodic()).map(|it| it.name.as_str())),
+            window: window.map(|period| period.end.timestamp().checked_sub(length).unwrap_or(Timestamp::MIN)),
+            booked: job
+                .booking_field()
+                .and_then(|(name, _)| layout.slot(name))
+                .map(|slot| slot.name.as_str()),
+            texts: Default::default(),
+        }
+    }
+
+    fn hash(&mut self, pair: Pair<'_>) -> i64 {
+        let joined = &mut self.texts[0];
+        joined.clear();
+        for (at, (_, value)) in pair.key().enumerate() {
+            joined.push_str(if at == 0 { "" } else { "," });
+            value.write(joined);
+        }
+        key_hash(self.seed, joined)
+    }
+
+    fn entry(&mut self, pair: Pair<'_>) -> Entry<'_> {
+        let kind = pair.difference().map(|difference| difference.kind());
+        let near_cutoff = matches!(kind, Some(Kind::OnlyLeft | Kind::OnlyRight)) && self.is_near_cutoff(pair);
+        let stake = Stake::of(pair, self.layout);
+        self.texts.iter_mut().for_each(String::clear);
+        let [key, evidence, amount, currency] = &mut self.texts;
+        pair.write_key(key);
+        Evidence::write(pair, self.periods, evidence);
+        stake.amount.map_or(Value::Null, Value::Number).write(amount);
+        *currency = stake.currency;
+        Entry { kind, near_cutoff, key, evidence, amount, currency }
+    }
+
+    fn is_near_cutoff(&self, pair: Pair<'_>) -> bool {
+        let Some(window) = self.window else { return false };
+        let row = || pair.row(Hand::Left).or_else(|| pair.row(Hand::Right));
+        let in_key = |field| pair.key().find(|(name, _)| *name == field).map(|(_, value)| value);
+        let time = match self.booked.and_then(|field| row()?.get(field).or_else(|| in_key(field))) {
+            Some(Value::Instant(time)) => Some(time),
+            Some(Value::Text(text)) if text.contains(':') => text
+                .parse()
+                .ok()
+                .or_else(|| self.job.timezone.to_timestamp(text.parse::<DateTime>().ok()?).ok()),
+            _ => None,
+        };
+        time.map_or(self.job.cutoff.is_some(), |time| time >= window)
+    }
+}

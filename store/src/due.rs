@@ -1,0 +1,187 @@
+//! Due work: durable reminders that something needs doing.
+//!
+//! An item is a row with a subject and a due time. It says only *that* the subject needs attention; what to do
+//! follows from the subject's own rows, so handling an item once too often is harmless. Three rules lose none:
+//!
+//! - An item is added in the transaction that makes the work necessary.
+//! - A claim expires unless it is renewed, and whatever a worker then says about the item is ignored.
+//! - An item that is asked for again while it is claimed is not finished by that claim.
+
+use std::{pin::pin, time::Duration};
+
+use futures_util::future::{Either, select};
+
+use crate::{Database, Executor, Insert, Result, Tx, Value, sql};
+
+/// How soon a dead worker's items are taken over.
+const TERM: Duration = Duration::from_secs(10);
+const UNCLAIMED: &str = "due_at <= {now} AND (claimed_until IS NULL OR claimed_until <= {now})";
+
+/// The due work of one kind.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Queue(String);
+
+/// A claimed item.
+#[derive(Clone, Debug)]
+pub struct Item {
+    /// What it is about.
+    pub subject: String,
+    /// How often it has been claimed since it was last asked for, this time included.
+    pub attempts: u32,
+    queue: Queue,
+    requests: i64,
+    claim: i64,
+}
+
+impl Queue {
+    /// The queue of this name.
+    pub fn named(name: impl Into<String>) -> Self {
+        Self(name.into())
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+
+    /// Those of these queues that have an item to claim.
+    pub async fn with_work(queues: &[Self], on: &mut impl Executor) -> Result<Vec<Self>> {
+        let mut found = Vec::new();
+        // A probe for each, so that a long queue costs no more than a short one.
+        for some in queues.chunks(50) {
+            let probe = |number| {
+                format!(
+                    "SELECT queue FROM (SELECT queue FROM evenkeel_due WHERE queue = ${number} AND {UNCLAIMED} LIMIT 1) q"
+                )
+            };
+            let probes = sql((1..=some.len()).map(probe).collect::<Vec<_>>().join(" UNION ALL "));
+            let names = some.iter().fold(probes, |probes, queue| probes.bind(&queue.0)).column(on).await?;
+            found.extend(names.into_iter().map(Self));
+        }
+        Ok(found)
+    }
+
+    /// Has these subjects looked at within `delay`. One that is due sooner keeps its time.
+    pub async fn add(&self, tx: &mut Tx<'_>, subjects: &[String], delay: Duration) -> Result<()> {
+        for subjects in subjects.chunks(5000) {
+            sql("UPDATE evenkeel_due
+                 SET requests = requests + 1, attempts = 0,
+                     due_at = CASE WHEN due_at > {now + $3} THEN {now + $3} ELSE due_at END
+                 WHERE queue = $1 AND subject = ANY($2)")
+            .bind(&self.0)
+            .bind(Value::list(subjects))
+            .bind(delay)
+            .execute(tx)
+            .await?;
+            Insert::into("evenkeel_due")
+                .constant("queue", &self.0)
+                .column("subject", subjects)
+                .converted("due_at", "{now + ?}", subjects.iter().map(|_| delay))
+                .if_absent()
+                .execute(tx)
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Claims the items that have been due longest.
+    pub async fn claim(&self, database: &Database, limit: usize) -> Result<Vec<Item>> {
+        let mut session = database.session().await?;
+        let mut tx = session.begin().await?;
+        let due = sql(format!(
+            "SELECT subject, attempts, requests FROM evenkeel_due WHERE queue = $1 AND {UNCLAIMED}
+             ORDER BY due_at, subject LIMIT {limit} {{skip locked}}"
+        ));
+        let (mut items, claim) = (Vec::new(), fastrand::i64(..));
+        for row in due.bind(&self.0).rows(&mut tx).await? {
+            let attempts = u32::try_from(row.get::<i64>(1)? + 1).unwrap_or(u32::MAX);
+            items.push(Item {
+                subject: row.get(0)?,
+                attempts,
+                queue: self.clone(),
+                requests: row.get(2)?,
+                claim,
+            });
+        }
+        if !items.is_empty() {
+            sql("UPDATE evenkeel_due SET claim = $3, claimed_until = {now + $4}, attempts = attempts + 1
+                 WHERE queue = $1 AND subject = ANY($2)")
+            .bind(&self.0)
+            .bind(subjects(&items))
+            .bind(claim)
+            .bind(TERM)
+            .execute(&mut tx)
+            .await?;
+        }
+        tx.commit().await?;
+        Ok(items)
+    }
+
+    /// Runs `work`, and renews the claim on the items of one [`claim`](Self::claim) meanwhile.
+    pub async fn holding<T>(&self, database: &Database, items: &[Item], work: impl Future<Output = T>) -> T {
+        let renew = async |claim: i64| {
+            sql("UPDATE evenkeel_due SET claimed_until = {now + $4} WHERE queue = $1 AND subject = ANY($2) AND claim = $3")
+                .bind(&self.0)
+                .bind(subjects(items))
+                .bind(claim)
+                .bind(TERM)
+                .execute(&mut database.session().await?)
+                .await
+        };
+        let Some(first) = items.first() else { return work.await };
+        let keep = async {
+            loop {
+                tokio::time::sleep(TERM / 4).await;
+                // If this goes on failing, the claim expires and the worker finds out when it next speaks.
+                _ = renew(first.claim).await;
+            }
+        };
+        let (Either::Left((outcome, _)) | Either::Right((outcome, _))) = select(pin!(work), pin!(keep)).await;
+        outcome
+    }
+}
+
+fn subjects(items: &[Item]) -> Value<'_> {
+    Value::list(items.iter().map(|item| &item.subject))
+}
+
+impl Item {
+    /// Whether nobody has taken it over.
+    pub async fn is_ours(&self, on: &mut impl Executor) -> Result<bool> {
+        let ours = sql("SELECT 1 FROM evenkeel_due WHERE queue = $1 AND subject = $2 AND claim = $3");
+        Ok(ours.bind(&self.queue.0).bind(&self.subject).bind(self.claim).optional(on).await?.is_some())
+    }
+
+    /// Removes it, unless it was asked for again.
+    pub async fn finish(&self, on: &mut impl Executor) -> Result<()> {
+        let done = sql(
+            "DELETE FROM evenkeel_due WHERE queue = $1 AND subject = $2 AND claim = $3 AND requests = $4",
+        );
+        match done
+            .bind(&self.queue.0)
+            .bind(&self.subject)
+            .bind(self.claim)
+            .bind(self.requests)
+            .execute(on)
+            .await?
+        {
+            0 => self.put_off(on, Duration::ZERO).await,
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives it back, to be due after `delay`, or at once if it was asked for again.
+    pub async fn put_off(&self, on: &mut impl Executor, delay: Duration) -> Result<()> {
+        sql("UPDATE evenkeel_due
+             SET due_at = CASE WHEN requests = $4 THEN {now + $5} ELSE due_at END, claim = NULL, claimed_until = NULL
+             WHERE queue = $1 AND subject = $2 AND claim = $3")
+        .bind(&self.queue.0)
+        .bind(&self.subject)
+        .bind(self.claim)
+        .bind(self.requests)
+        .bind(delay)
+        .execute(on)
+        .await
+        .map(drop)
+    }
+}
