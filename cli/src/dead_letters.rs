@@ -65,9 +65,9 @@ fn state(name: &str) -> Result<State, &'static str> {
 
 /// Without `--status`, it has the `default` states.
 fn filter(owner: Owner, id: Option<String>, matching: Matching, default: &[State]) -> DeadLetterFilter {
-    let Matching { topic, key, since, until } = matching;
+    let Matching { topic, key, error, since, until } = matching;
     let states = owner.status.map_or_else(|| default.to_vec(), |state| vec![state]);
-    DeadLetterFilter { states, consumer: owner.consumer, id, topic, key, since, until }
+    DeadLetterFilter { states, consumer: owner.consumer, id, topic, key, error, since, until }
 }
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {

@@ -5,6 +5,7 @@ mod compare;
 mod config;
 mod dead_letters;
 mod demo;
+mod doctor;
 mod messages;
 mod migrate;
 mod monitoring;
@@ -62,7 +63,7 @@ struct Global {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Runs a small shop end to end, with faults, and shows that its books agree
+    /// Runs a small shop end to end, with faults and drift, and ends in the dashboard
     Demo(demo::Args),
     /// Creates or upgrades evenkeel's tables
     Migrate(migrate::Args),
@@ -75,10 +76,12 @@ enum Command {
         #[command(flatten)]
         args: services::Args,
     },
-    /// Runs the relay and the consumers, and answers health checks
+    /// Runs all of it: the relay, consumers, schedules, compensations and the dashboard
     Serve(services::Args),
     /// Shows backlogs, failures and leaders
     Status,
+    /// Checks the set-up, and names the remedy for each fault
+    Doctor,
     /// Looks into the outbox, and retries, discards or replays its messages
     #[command(subcommand)]
     Messages(messages::Command),
@@ -115,6 +118,7 @@ async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
         Command::Preview(args) => return compare::preview(*args, &global).await,
         Command::Demo(args) => return demo::run(args, settings()?).await,
         Command::Reconcile(args) => return reconcile::run(args, settings()?).await,
+        Command::Doctor => return doctor::run(settings()?).await,
         Command::Runs(command) => reconcile::runs::run(command, settings()?).await?,
         Command::Discrepancies(command) => reconcile::discrepancies::run(command, settings()?).await?,
         Command::Compensations(command) => reconcile::compensations::run(command, settings()?).await?,

@@ -55,8 +55,8 @@ impl Change {
 }
 
 fn filter(status: Option<Status>, id: Option<String>, matching: Matching) -> Filter {
-    let Matching { topic, key, since, until } = matching;
-    Filter { status, id, topic, key, since, until }
+    let Matching { topic, key, error, since, until } = matching;
+    Filter { status, id, topic, key, error, since, until }
 }
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {

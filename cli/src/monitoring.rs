@@ -1,7 +1,7 @@
-//! `/healthz`, `/readyz` and `/metrics`.
+//! The listener, with `/healthz`, `/readyz` and `/metrics`.
 
 use std::{
-    collections::HashSet,
+    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -14,18 +14,16 @@ use axum::{
     response::IntoResponse,
     routing::get,
 };
-use evenkeel_consumer::DeadLetters;
-use evenkeel_outbox::Messages;
-use evenkeel_store::{Database, Health};
-use jiff::Timestamp;
+use evenkeel_dashboard::{Dashboard, Measures};
+use evenkeel_store::Health;
 use metrics::gauge;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use tokio::{net::TcpListener, sync::Mutex};
+use tokio::{net::TcpListener, sync::Mutex, time::timeout};
 
 /// Anyone may ask for metrics, so they cost the database one look in this time at most.
 const FRESH_FOR: Duration = Duration::from_secs(1);
-/// Below Prometheus's default timeout, so that a slow database does not hide the other metrics.
-const DATABASE_DEADLINE: Duration = Duration::from_secs(4);
+/// Below Prometheus's default timeout, so that a slow server does not hide the other metrics.
+const DEADLINE: Duration = Duration::from_secs(4);
 
 pub(crate) struct Monitoring {
     listener: TcpListener,
@@ -33,16 +31,10 @@ pub(crate) struct Monitoring {
 }
 
 struct Watched {
-    database: Database,
+    dashboard: Dashboard,
     services: Vec<(String, Health)>,
     metrics: PrometheusHandle,
-    measured: Mutex<Measured>,
-}
-
-#[derive(Default)]
-struct Measured {
-    at: Option<Instant>,
-    consumers: HashSet<(String, &'static str)>,
+    measured: Mutex<(Option<Instant>, Option<Measures>)>,
 }
 
 impl Monitoring {
@@ -54,15 +46,20 @@ impl Monitoring {
         Ok(Self { listener, metrics: PrometheusBuilder::new().install_recorder()? })
     }
 
-    pub(crate) async fn serve(self, database: Database, services: Vec<(String, Health)>) {
+    pub(crate) fn address(&self) -> Result<SocketAddr> {
+        Ok(self.listener.local_addr()?)
+    }
+
+    /// The dashboard gives the measures, and `pages` is whatever else is served.
+    pub(crate) async fn serve(self, dashboard: Dashboard, services: Vec<(String, Health)>, pages: Router) {
         let watched =
-            Arc::new(Watched { database, services, metrics: self.metrics, measured: Mutex::default() });
+            Arc::new(Watched { dashboard, services, metrics: self.metrics, measured: Mutex::default() });
         let routes = Router::new()
             .route("/healthz", get(async || "ok\n"))
             .route("/readyz", get(readiness))
             .route("/metrics", get(metrics));
-        if let Err(error) = axum::serve(self.listener, routes.with_state(watched)).await {
-            tracing::error!("health checks are no longer answered: {error}");
+        if let Err(error) = axum::serve(self.listener, routes.with_state(watched).merge(pages)).await {
+            tracing::error!("requests are no longer answered: {error}");
         }
     }
 }
@@ -79,38 +76,21 @@ async fn metrics(State(watched): State<Arc<Watched>>) -> impl IntoResponse {
     for (name, health) in &watched.services {
         gauge!("evenkeel_ready", "service" => name.clone()).set(u8::from(health.problem().is_none()));
     }
-    let mut measured = watched.measured.lock().await;
-    if measured.at.is_none_or(|at| at.elapsed() > FRESH_FOR) {
-        let outcome =
-            tokio::time::timeout(DATABASE_DEADLINE, measure(&watched.database, &mut measured)).await;
-        gauge!("evenkeel_database_up").set(u8::from(matches!(outcome, Ok(Ok(())))));
-        measured.at = Some(Instant::now());
+    let (at, last) = &mut *watched.measured.lock().await;
+    if at.is_none_or(|at| at.elapsed() > FRESH_FOR) {
+        let (measures, lag) = tokio::join!(
+            timeout(DEADLINE, watched.dashboard.measures()),
+            timeout(DEADLINE, watched.dashboard.lag())
+        );
+        gauge!("evenkeel_database_up").set(u8::from(matches!(measures, Ok(Ok(_)))));
+        if let Ok(Ok(mut measures)) = measures {
+            // While the brokers are away the lag is unknown, which is not zero.
+            let known = || last.as_ref().map(|last| last.lag.clone());
+            measures.lag = lag.ok().and_then(Result::ok).or_else(known).unwrap_or_default();
+            measures.publish(last.as_ref());
+            *last = Some(measures);
+        }
+        *at = Some(Instant::now());
     }
     ([(CONTENT_TYPE, "text/plain; version=0.0.4")], watched.metrics.render())
-}
-
-async fn measure(database: &Database, measured: &mut Measured) -> Result<()> {
-    let backlog = Messages::new(database).backlog().await?;
-    let statuses = [
-        ("pending", backlog.pending),
-        ("scheduled", backlog.scheduled),
-        ("held", backlog.held),
-        ("failed", backlog.failed),
-    ];
-    for (status, count) in statuses {
-        gauge!("evenkeel_outbox_messages", "status" => status).set(count as f64);
-    }
-    let age =
-        backlog.oldest_pending.map_or(0.0, |oldest| Timestamp::now().duration_since(oldest).as_secs_f64());
-    gauge!("evenkeel_outbox_oldest_pending_seconds").set(age.max(0.0));
-
-    let counts = DeadLetters::new(database).counts().await?;
-    let held = |consumer: &str, status| gauge!("evenkeel_consumer_messages", "consumer" => consumer.to_owned(), "status" => status);
-    // A count that has dropped to nothing has no row.
-    measured.consumers.iter().for_each(|(consumer, status)| held(consumer, *status).set(0));
-    for (consumer, state, count) in counts {
-        held(&consumer, state.name()).set(count as f64);
-        measured.consumers.insert((consumer, state.name()));
-    }
-    Ok(())
 }

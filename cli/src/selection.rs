@@ -13,6 +13,9 @@ pub(crate) struct Matching {
     /// Only those with this key
     #[arg(long, allow_hyphen_values = true)]
     pub(crate) key: Option<String>,
+    /// Only those that last failed with exactly this error
+    #[arg(long, value_name = "TEXT")]
+    pub(crate) error: Option<String>,
     /// Only those enqueued from then on: 2027-01-31T09:00Z, a date in UTC, or an age such as 2h
     #[arg(long, value_name = "TIME", value_parser = instant)]
     pub(crate) since: Option<Timestamp>,

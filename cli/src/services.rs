@@ -1,8 +1,10 @@
 //! The commands that keep running: `relay`, `consume` and `serve`.
 
 use anyhow::{Result, bail, ensure};
+use axum::Router;
 use evenkeel_consumer::{Consumer, Local};
-use evenkeel_store::{Health, Supervisor};
+use evenkeel_ops::{Instance, Users};
+use evenkeel_store::{Database, Health, Supervisor};
 use futures_util::{
     FutureExt, StreamExt,
     future::{BoxFuture, select},
@@ -15,7 +17,7 @@ use crate::{monitoring::Monitoring, settings::Settings};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Answers /healthz, /readyz and /metrics here [default for serve: 127.0.0.1:8080]
+    /// Answers /healthz, /readyz and /metrics here, and for serve the dashboard [default for serve: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
     /// Lets the relay change between Kafka and local delivery; what is pending goes to the new one
@@ -40,12 +42,13 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
         choose(&mut consumers, name.as_deref(), kafka.is_some())?;
     }
     // Installed before the services start, since they look up their counters once.
-    let listen = args.listen.or_else(|| (parts == Parts::All).then(|| "127.0.0.1:8080".into()));
+    let listen = args.listen.or_else(|| (parts == Parts::All).then(|| settings.listen()));
     let monitoring = match listen {
         Some(address) => Some(Monitoring::bind(&address).await?),
         None => None,
     };
 
+    let dashboard = settings.dashboard(reconciler.clone())?;
     let shutdown = || stop.clone().cancelled_owned();
     let mut services: Vec<(String, Health, BoxFuture<'_, evenkeel_store::Result<()>>)> = Vec::new();
     if let Some(kafka) = kafka {
@@ -75,9 +78,20 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
         services.push(("reconciler".into(), reconciler.health(), reconciler.serve(shutdown()).boxed()));
     }
 
-    let healths = services.iter().map(|(name, health, _)| (name.clone(), health.clone())).collect();
+    let healths: Vec<_> = services.iter().map(|(name, health, _)| (name.clone(), health.clone())).collect();
+    let report = tokio::spawn(Instance::report(database.clone(), healths.clone(), shutdown()));
     if let Some(monitoring) = monitoring {
-        tokio::spawn(monitoring.serve(database, healths));
+        let mut pages = Router::new();
+        if parts == Parts::All {
+            pages = dashboard.router();
+            tokio::spawn(dashboard.clone().keep_history(shutdown()));
+            let address = monitoring.address()?;
+            tokio::spawn(invite_first_admin(
+                database,
+                settings.public_url().unwrap_or_else(|| format!("http://{address}")),
+            ));
+        }
+        tokio::spawn(monitoring.serve(dashboard, healths, pages));
     }
     let mut running: FuturesUnordered<_> =
         services.into_iter().map(|(_, _, service)| tokio::spawn(service)).collect();
@@ -87,7 +101,23 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
         stop.cancel();
         outcome = outcome.and(ended?);
     }
+    report.await?;
     Ok(outcome?)
+}
+
+async fn invite_first_admin(database: Database, url: String) {
+    loop {
+        match Users::new(&database).setup_link().await {
+            // Not in the log, which a level may silence.
+            Ok(Some(link)) => {
+                return eprintln!(
+                    "There is no user yet. Within an hour, create the first admin at {url}/setup?link={link}"
+                );
+            }
+            Ok(None) => return,
+            Err(_) => tokio::time::sleep(std::time::Duration::from_secs(1)).await,
+        }
+    }
 }
 
 fn choose(consumers: &mut Vec<Consumer>, name: Option<&str>, has_broker: bool) -> Result<()> {
@@ -107,7 +137,7 @@ fn choose(consumers: &mut Vec<Consumer>, name: Option<&str>, has_broker: bool) -
     Ok(())
 }
 
-fn stop_on_signal() -> Result<CancellationToken> {
+pub(crate) fn stop_on_signal() -> Result<CancellationToken> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = CancellationToken::new();
     let stopper = stop.clone();

@@ -10,7 +10,8 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use evenkeel_consumer::{Consumer, Isolation};
-use evenkeel_ops::Webhook;
+use evenkeel_dashboard::Dashboard;
+use evenkeel_ops::{Webhook, http::Address};
 use evenkeel_outbox::{Kafka, Relay, kafka::Token};
 use evenkeel_reconciler::{Job, Reconciler};
 use evenkeel_store::{Database, DatabaseUrl, RetryPolicy, Schema};
@@ -32,6 +33,16 @@ struct File {
     consumers: BTreeMap<String, ConsumerSection>,
     jobs: BTreeMap<String, Job>,
     alerts: Option<Webhook>,
+    dashboard: DashboardSection,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct DashboardSection {
+    listen: Option<String>,
+    url: Option<Address>,
+    mask: Vec<String>,
+    session: Option<Length>,
 }
 
 #[derive(Default, Deserialize)]
@@ -151,6 +162,40 @@ impl Settings {
             .jobs
             .iter()
             .try_fold(reconciler, |reconciler, (name, job)| reconciler.job(name, job.clone()))?)
+    }
+
+    pub(crate) fn has_webhook(&self) -> bool {
+        self.file.alerts.is_some()
+    }
+
+    pub(crate) fn dashboard(&self, reconciler: Reconciler) -> Result<Dashboard> {
+        let DashboardSection { url, mask, session, .. } = &self.file.dashboard;
+        let dashboard = Dashboard::new(reconciler)
+            .mask(mask)
+            .https(url.as_ref().is_some_and(|url| url.expose().scheme() == "https"));
+        Ok(with(
+            with(dashboard, session.map(|session| session.0), Dashboard::session),
+            self.kafka()?,
+            Dashboard::kafka,
+        ))
+    }
+
+    /// Where `serve` listens unless a flag says otherwise.
+    pub(crate) fn listen(&self) -> String {
+        self.file.dashboard.listen.clone().unwrap_or_else(|| "127.0.0.1:8080".into())
+    }
+
+    /// The dashboard's address as browsers know it, if that is not where it listens.
+    pub(crate) fn public_url(&self) -> Option<String> {
+        self.file.dashboard.url.as_ref().map(|url| url.expose().origin().ascii_serialization())
+    }
+
+    /// Each consumer with each of its topics.
+    pub(crate) fn consumed_topics(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.file
+            .consumers
+            .iter()
+            .flat_map(|(name, section)| section.topics.iter().map(move |topic| (name, topic)))
     }
 
     pub(crate) fn consumers(&self, database: &Database) -> Result<Vec<Consumer>> {

@@ -3,43 +3,59 @@
 use std::fmt::Write;
 
 use anyhow::Result;
-use evenkeel_consumer::DeadLetters;
-use evenkeel_outbox::Messages;
-use evenkeel_store::Lease;
-use jiff::Timestamp;
-use serde_json::json;
+use evenkeel_dashboard::{Held, JobMeasures, Leader};
+use evenkeel_outbox::Backlog;
 
 use crate::{compare::printable, settings::Settings};
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {
-    let database = settings.checked_database().await?;
-    let outbox = Messages::new(&database).backlog().await?;
-    let leaders = Lease::holders(&database).await?;
-    let counts = DeadLetters::new(&database).counts().await?;
+    let dashboard = settings.dashboard(settings.reconciler(&settings.checked_database().await?)?)?;
+    let mut measures = dashboard.measures().await?;
+    match dashboard.lag().await {
+        Ok(lag) if lag.is_empty() => {}
+        Ok(lag) => measures.lag = lag,
+        Err(error) => tracing::warn!("the consumers' lag is not known: {error}"),
+    }
 
-    let (pending, scheduled, held, failed) = (outbox.pending, outbox.scheduled, outbox.held, outbox.failed);
-    let mut text = format!("outbox: {pending} pending, {scheduled} scheduled, {held} held, {failed} failed");
-    if let Some(oldest) = outbox.oldest_pending {
-        write!(
-            text,
-            "; the oldest has waited {} s",
-            Timestamp::now().duration_since(oldest).as_secs().max(0)
-        )?;
+    let Backlog { pending, scheduled, held, failed, .. } = measures.outbox;
+    let mut lines =
+        vec![format!("outbox: {pending} pending, {scheduled} scheduled, {held} held, {failed} failed")];
+    if pending > 0 {
+        write!(lines[0], "; the oldest has waited {} s", measures.oldest_pending_seconds)?;
     }
-    if leaders.is_empty() {
-        text += "\nno relay is running";
+    if !measures.leaders.iter().any(|leader| leader.lease.starts_with("relay:")) {
+        lines.push("no relay is running".into());
     }
-    for (lease, holder) in &leaders {
-        write!(text, "\n{}: led by {}", printable(lease), printable(holder))?;
-    }
-    for (consumer, state, count) in &counts {
-        write!(text, "\nconsumer {}: {count} {}", printable(consumer), state.name())?;
-    }
-    let leaders: Vec<_> =
-        leaders.iter().map(|(lease, holder)| json!({ "lease": lease, "holder": holder })).collect();
-    let consumers: Vec<_> = counts
-        .iter()
-        .map(|(consumer, state, count)| json!({ "consumer": consumer, "status": state, "count": count }))
-        .collect();
-    settings.format.print(&json!({ "outbox": outbox, "leaders": leaders, "consumers": consumers }), text)
+    lines.extend(
+        measures.leaders.iter().map(|Leader { lease, holder, .. }| format!("{lease}: led by {holder}")),
+    );
+    lines.extend(
+        measures
+            .paused
+            .iter()
+            .map(|pause| format!("{}: paused by {} at {:.0}", pause.service, pause.by, pause.since)),
+    );
+    lines.extend(measures.lag.iter().map(|(consumer, lag)| format!("consumer {consumer}: {lag} behind")));
+    lines.extend(measures.consumers.iter().map(|Held { consumer, status, count, .. }| {
+        format!("consumer {consumer}: {count} {}", status.name())
+    }));
+    lines.extend(measures.jobs.iter().map(job));
+    settings.format.print(&measures, lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"))
+}
+
+fn job(JobMeasures { name, counts, open, last_run, next_run, .. }: &JobMeasures) -> String {
+    let mut facts = vec![last_run.as_ref().map_or_else(
+        || "never run".into(),
+        |run| format!("last run {} at {:.0}", run.status, run.started_at),
+    )];
+    facts.extend(next_run.map(|next| format!("next at {next:.0}")));
+    facts.extend(
+        counts.iter().filter(|(_, count)| **count > 0).map(|(status, count)| format!("{count} {status}")),
+    );
+    facts.extend(
+        open.iter()
+            .filter(|sum| !sum.amount.is_zero())
+            .map(|sum| format!("{} {} at stake", sum.amount, sum.currency)),
+    );
+    format!("job {name}: {}", facts.join(", "))
 }

@@ -25,6 +25,8 @@ pub struct Layout {
     pub currency: Option<String>,
     /// Whether padding was dropped from text.
     pub tidy_text: bool,
+    /// Whether the left and the right add up the rows of a key.
+    pub summed: [bool; 2],
 }
 
 /// A field of a [`Layout`].
@@ -55,6 +57,7 @@ impl Layout {
             amount: plan.amount.map(|at| plan.fields[at].name.clone()),
             currency: plan.currency.map(|at| plan.fields[at].name.clone()),
             tidy_text: plan.tidy_text,
+            summed: plan.summed,
         }
     }
 
@@ -115,7 +118,9 @@ impl Layout {
             Column::new(&slot.name, slot.types[hand as usize]).rounded_to(slot.precisions[hand as usize])
         });
         let part = Part::new("the stored rows", columns).styled(Style::Cells { commas_likely: false });
-        Side::custom(Remembered { part, rows }, Settings::standard())
+        let sum_by =
+            self.key.iter().filter(|_| self.summed[hand as usize]).map(|slot| slot.name.clone()).collect();
+        Side::custom(Remembered { part, rows }, Settings { sum_by, ..Settings::standard() })
     }
 }
 

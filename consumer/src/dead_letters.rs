@@ -50,6 +50,8 @@ pub struct DeadLetterFilter {
     pub topic: Option<String>,
     /// Their key.
     pub key: Option<String>,
+    /// Their latest failure, word for word.
+    pub error: Option<String>,
     /// Enqueued at this time or later.
     pub since: Option<Timestamp>,
     /// Enqueued before this time.
@@ -73,6 +75,7 @@ impl DeadLetterFilter {
             id: self.id.as_deref(),
             topic: self.topic.as_deref(),
             key: self.key.as_deref(),
+            error: self.error.as_deref(),
             since: self.since,
             until: self.until,
         }
@@ -140,6 +143,13 @@ impl DeadLetters {
     /// How many messages each consumer has in each state.
     pub async fn counts(&self) -> Result<Vec<(String, State, i64)>> {
         Selection::all(Side::Consumer).count(&mut self.database.session().await?).await
+    }
+
+    /// The most frequent errors among the messages that are parked or being retried.
+    pub async fn failures(&self, limit: usize) -> Result<Vec<held::Group>> {
+        let failed =
+            Selection { states: &[State::Parked, State::Retrying], ..Selection::all(Side::Consumer) };
+        failed.by_error(&mut self.database.session().await?, limit).await
     }
 
     /// Has the matching failed messages tried now, with all their attempts, and counts them.

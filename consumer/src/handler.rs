@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use evenkeel_outbox::TraceContext;
 use evenkeel_store::{Backend, Connection};
 use futures_util::future::BoxFuture;
 
@@ -63,7 +64,18 @@ impl Route {
             Box::pin(async move {
                 let connection =
                     DB::typed(connection).expect("the consumer was made from a pool of this driver");
-                handler(argument(messages)?, connection).await.map_err(|failure| (None, failure))
+                let call = handler(argument(messages)?, connection);
+                let context = |message: &&Received| {
+                    TraceContext::new(message.header("traceparent")?, message.header("tracestate"))
+                };
+                let called = match messages.iter().filter_map(context).collect::<Vec<_>>() {
+                    contexts if contexts.is_empty() => call.await,
+                    contexts => {
+                        TraceContext::continued(contexts, messages.len() == 1, messages[0].topic(), call)
+                            .await
+                    }
+                };
+                called.map_err(|failure| (None, failure))
             })
         })
     }

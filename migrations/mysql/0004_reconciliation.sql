@@ -41,6 +41,8 @@ CREATE TABLE IF NOT EXISTS evenkeel_discrepancies (
     period     VARCHAR(64) NOT NULL,
     -- The period that must run before it may open.
     awaits     VARCHAR(64),
+    -- Why none of its compensations is automatic.
+    doubt      LONGTEXT,
     amount     LONGTEXT,
     currency   VARCHAR(64) NOT NULL,
     assignee   VARCHAR(255),

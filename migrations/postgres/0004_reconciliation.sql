@@ -41,6 +41,8 @@ CREATE TABLE evenkeel_discrepancies (
     period     TEXT COLLATE "C" NOT NULL,
     -- The period that must run before it may open.
     awaits     TEXT COLLATE "C",
+    -- Why none of its compensations is automatic.
+    doubt      TEXT,
     amount     TEXT,
     currency   TEXT COLLATE "C" NOT NULL,
     assignee   TEXT COLLATE "C",

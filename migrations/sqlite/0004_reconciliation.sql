@@ -41,6 +41,8 @@ CREATE TABLE evenkeel_discrepancies (
     period     TEXT NOT NULL,
     -- The period that must run before it may open.
     awaits     TEXT,
+    -- Why none of its compensations is automatic.
+    doubt      TEXT,
     amount     TEXT,
     currency   TEXT NOT NULL,
     assignee   TEXT,

@@ -44,10 +44,7 @@ pub const GUARD: Migration = adding!(5, "0005_guard");
 pub const GRANTS: &[(&str, &[&str])] = &[
     ("SELECT", &["evenkeel_migrations", "evenkeel_logged", "evenkeel_messages"]),
     ("SELECT, INSERT", &["evenkeel_outbox", "evenkeel_audit"]),
-    (
-        "SELECT, INSERT, DELETE",
-        &["evenkeel_applied", "evenkeel_events", "evenkeel_samples", "evenkeel_pauses"],
-    ),
+    ("SELECT, INSERT, DELETE", &["evenkeel_applied", "evenkeel_events", "evenkeel_pauses"]),
     ("SELECT, UPDATE", &["evenkeel_log"]),
     ("SELECT, INSERT, UPDATE", &["evenkeel_leases", "evenkeel_subscriptions", "evenkeel_consumers"]),
     (
@@ -63,6 +60,7 @@ pub const GRANTS: &[(&str, &[&str])] = &[
             "evenkeel_throttles",
             "evenkeel_alerts",
             "evenkeel_instances",
+            "evenkeel_samples",
         ],
     ),
     (

@@ -24,6 +24,8 @@ named! {
         Discrepancies = "discrepancies",
         /// Compensations wait for people.
         Approvals = "approvals",
+        /// A compensation has run, and the books do not bear it out.
+        Unconfirmed = "unconfirmed",
         /// Work has failed for good, and waits for a person.
         Parked = "parked",
     }

@@ -16,6 +16,7 @@
 mod alert;
 mod audit;
 pub mod http;
+mod instances;
 mod password;
 mod text;
 mod tokens;
@@ -25,6 +26,7 @@ mod webhook;
 
 pub use alert::{Alert, AlertKind, RaisedAlert};
 pub use audit::{Act, AuditEntry, AuditFilter, AuditLog};
+pub use instances::{Instance, Service};
 pub use text::{clipped, remark};
 pub use tokens::secret;
 pub use user::{Role, User};

@@ -20,6 +20,8 @@ pub struct Filter {
     pub topic: Option<String>,
     /// Their key.
     pub key: Option<String>,
+    /// Their latest failure, word for word.
+    pub error: Option<String>,
     /// Enqueued at this time or later.
     pub since: Option<Timestamp>,
     /// Enqueued before this time.
@@ -52,6 +54,7 @@ impl Filter {
             id: self.id.as_deref(),
             topic: self.topic.as_deref(),
             key: self.key.as_deref(),
+            error: self.error.as_deref(),
             since: self.since,
             until: self.until,
         })
@@ -59,7 +62,7 @@ impl Filter {
 
     /// Selects from the matching messages that are only in the log, if that status can be among them.
     pub(crate) fn in_log(&self, columns: &str) -> Option<Sql<'_>> {
-        let status = self.status.map_or(Some("TRUE"), Status::in_log)?;
+        let status = self.status.map_or(Some("TRUE"), Status::in_log).filter(|_| self.error.is_none())?;
         // A scalar subquery, so that no planner turns it into a join over all held messages.
         let select = sql(format!(
             "SELECT {columns} FROM evenkeel_logged l

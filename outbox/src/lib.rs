@@ -40,6 +40,7 @@ mod relay;
 mod replay;
 mod status;
 pub mod testing;
+mod trace;
 pub mod wire;
 
 pub use enqueue::{Outbox, Parameter, Statement};
@@ -55,3 +56,4 @@ pub use messages::{Backlog, Messages};
 pub use publisher::{Publisher, Rejection, Subscription};
 pub use relay::Relay;
 pub use status::{MessageStatus, Status};
+pub use trace::TraceContext;

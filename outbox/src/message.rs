@@ -100,6 +100,7 @@ impl Message {
     /// Checks it before any SQL runs, so that a refusal leaves the caller's transaction usable.
     pub(crate) fn prepare(mut self, max_size: usize) -> Result<Prepared> {
         check_topic(&self.topic)?;
+        crate::TraceContext::add_to(&mut self.headers);
         let id = self.id.take().unwrap_or_else(|| evenkeel_idgen::ulid().to_string());
         let invalid = |problem| Err(Error::Invalid(format!("cannot enqueue to {:?}: {problem}", self.topic)));
         if id.is_empty() {

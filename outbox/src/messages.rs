@@ -16,13 +16,13 @@ use crate::{
 };
 
 /// Pending messages are counted one by one up to here, and estimated beyond.
-const EXACT_COUNT: i64 = 100_000;
+const EXACT_COUNT: i64 = 10_000;
 
 /// What an outbox has not delivered.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Backlog {
-    /// Messages that a relay has yet to read. Above 100,000 it is an estimate.
+    /// Messages that a relay has yet to read. Above 10,000 it is an estimate.
     pub pending: i64,
     /// When the first of them was enqueued.
     pub oldest_pending: Option<Timestamp>,
@@ -116,6 +116,22 @@ impl Messages {
     async fn decide(&self, filter: &Filter, decision: Decision) -> Result<u64> {
         let Some(selection) = filter.set_aside() else { return Ok(0) };
         selection.decide(&self.database, decision).await
+    }
+
+    /// The most frequent errors among the failed messages.
+    pub async fn failures(&self, limit: usize) -> Result<Vec<held::Group>> {
+        let failed = Selection { states: Status::Failed.states(), ..Selection::all(Side::Relay) };
+        failed.by_error(&mut self.database.session().await?, limit).await
+    }
+
+    /// The subscriptions that read it, each with the kind of its publisher.
+    pub async fn subscriptions(&self) -> Result<Vec<(String, String)>> {
+        let all = sql("SELECT name, publisher FROM evenkeel_subscriptions ORDER BY name");
+        all.rows(&mut self.database.session().await?)
+            .await?
+            .iter()
+            .map(|row| Ok((row.get(0)?, row.get(1)?)))
+            .collect()
     }
 
     /// Counts what is not delivered.

@@ -21,8 +21,11 @@ use jiff::Timestamp;
 
 use crate::{
     Action, Compensation, CompensationStatus as C, Discrepancy, DiscrepancyStatus as D, Event, Evidence,
-    Happened, Json, Key, Stake, rule::Proposal,
+    Happened, Job, Json, Key, Stake, rule::Proposal,
 };
+
+/// How long after its end a period that is awaited may take, as over a weekend.
+const LATE_BILL: Duration = Duration::from_secs(3 * 86_400);
 
 /// What a look at both sides gave.
 #[derive(Clone, Debug)]
@@ -40,14 +43,16 @@ pub(crate) struct Finding {
 pub(crate) struct Look<'a> {
     /// When it began.
     pub at: Timestamp,
-    pub grace: Duration,
+    pub job: &'a Job,
     /// The run and its period, unless the key was only looked up.
     pub run: Option<(i64, Option<&'a str>)>,
 }
 
 impl Look<'_> {
-    fn grace_ends(&self) -> Timestamp {
-        self.at.checked_add(self.grace).unwrap_or(Timestamp::MAX)
+    fn wait_ends(&self, finding: &Finding) -> Timestamp {
+        let for_a_period =
+            if finding.awaits.is_some() { self.job.period.longest() + LATE_BILL } else { Duration::ZERO };
+        self.at.checked_add(self.job.grace.max(for_a_period)).unwrap_or(Timestamp::MAX)
     }
 }
 
@@ -60,6 +65,8 @@ pub(crate) struct Case {
     pub stored: Option<Box<(Discrepancy, Vec<Compensation>)>>,
     pub events: Vec<Event>,
     pub now: Timestamp,
+    /// The sides have just turned out to agree without the compensation that was made.
+    pub needless: bool,
 }
 
 impl Case {
@@ -72,13 +79,14 @@ impl Case {
         look: Look<'_>,
         now: Timestamp,
     ) -> Option<Self> {
+        let opens_at = look.wait_ends(&finding);
         let (Finding { kind, evidence, stake, awaits }, (run, period)) = (finding, look.run?);
         let discrepancy = Discrepancy {
             id: 0,
             job: job.into(),
             kind: kind?,
             key,
-            status: if look.grace.is_zero() && awaits.is_none() { D::Open } else { D::Waiting },
+            status: if opens_at == look.at { D::Open } else { D::Waiting },
             period: period.map(Into::into),
             stake,
             evidence,
@@ -86,12 +94,20 @@ impl Case {
             run,
             assignee: None,
             created_at: now,
-            opens_at: look.grace_ends(),
+            opens_at,
             awaits,
+            doubt: None,
             checked_at: look.at,
             hash,
         };
-        Some(Self { discrepancy, compensations: Vec::new(), stored: None, events: Vec::new(), now })
+        Some(Self {
+            discrepancy,
+            compensations: Vec::new(),
+            stored: None,
+            events: Vec::new(),
+            now,
+            needless: false,
+        })
     }
 
     /// Takes in a finding, unless a later look has been taken in.
@@ -115,30 +131,36 @@ impl Case {
                 (discrepancy.run, discrepancy.period) = (run, period.map(Into::into));
             }
         }
-        if discrepancy.status == D::Waiting && discrepancy.awaits.is_none() && discrepancy.opens_at <= look.at
-        {
-            discrepancy.status = D::Open;
-            self.log(Happened::Opened, None, None);
+        if discrepancy.status == D::Waiting && discrepancy.opens_at <= look.at {
+            let overdue = discrepancy.awaits.take().map(|period| format!("{period} had not been compared"));
+            (discrepancy.status, discrepancy.doubt) = (D::Open, discrepancy.doubt.take().or(overdue.clone()));
+            self.log(Happened::Opened, None, overdue.as_deref());
         }
         Ok(())
     }
 
     fn agree(&mut self, evidence: &Json<Evidence>) -> Result<()> {
-        let repaired = self.was_repaired();
-        self.confirm();
-        if self.discrepancy.status == D::Resolved {
-            return Ok(());
+        let (before, after) = (self.discrepancy.evidence.get()?, evidence.get()?);
+        let periods =
+            after.left.first().zip(after.right.first()).map(|(left, right)| (&left.period, &right.period));
+        let across_periods = matches!(periods, Some((Some(left), Some(right))) if left != right);
+        let (version, was_closed) = (self.discrepancy.version, self.discrepancy.status == D::Resolved);
+        let made = self
+            .compensations
+            .iter_mut()
+            .find(|it| it.version == version && it.status == C::Done && it.unconfirmed);
+        if let Some(made) = made.filter(|_| !after.has_rows_of(&before)) {
+            // SQL is confirmed only by a change on its own side. Another bill may make the sides agree too.
+            let by_other_side = matches!(made.action.get()?, Action::Sql { on, .. } if !after.has_same_on(on.other(), &before));
+            made.unconfirmed = was_closed || across_periods || by_other_side;
+            self.needless = made.unconfirmed && periods.is_some();
         }
-        let evidence = evidence.get()?;
-        let periods = evidence
-            .left
-            .first()
-            .zip(evidence.right.first())
-            .map(|(left, right)| (&left.period, &right.period));
         let how = match periods {
-            _ if repaired => "the sides agree after the compensation",
+            _ if self.needless => "the sides agree without the compensation, which may have to be undone",
+            _ if was_closed => return Ok(()),
+            _ if self.was_repaired() => "the sides agree after the compensation",
             None => "neither side has it any more",
-            Some((Some(left), Some(right))) if left != right => "the sides booked it in different periods",
+            Some(_) if across_periods => "the sides booked it in different periods",
             Some(_) => "the sides agree",
         };
         (self.discrepancy.status, self.discrepancy.awaits) = (D::Resolved, None);
@@ -148,26 +170,18 @@ impl Case {
     }
 
     fn change(&mut self, kind: Kind, finding: &Finding, look: Look<'_>) -> Result<()> {
-        let (before, after) = (self.discrepancy.evidence.get()?, finding.evidence.get()?);
-        let mended_a_part = kind == Kind::Mismatch
-            && after.fields.len() < before.fields.len()
-            && after.fields.iter().all(|field| before.fields.contains(field));
-        if mended_a_part {
-            self.confirm();
-        }
-        let reopened = matches!(self.discrepancy.status, D::Resolved | D::Ignored);
+        let (after, reopened) =
+            (finding.evidence.get()?, matches!(self.discrepancy.status, D::Resolved | D::Ignored));
         let note = if after.elsewhere { "the other side has it in another period" } else { kind.name() };
         self.log_replacing(if reopened { Happened::Reopened } else { Happened::Changed }, note);
         self.void("the evidence changed");
 
         let discrepancy = &mut self.discrepancy;
         (discrepancy.kind, discrepancy.stake) = (kind, finding.stake.clone());
-        (discrepancy.version, discrepancy.awaits) = (discrepancy.version + 1, finding.awaits.clone());
-        if reopened {
-            discrepancy.opens_at = look.grace_ends();
-        }
-        if reopened || discrepancy.awaits.is_some() {
-            discrepancy.status = D::Waiting;
+        let awaited = std::mem::replace(&mut discrepancy.awaits, finding.awaits.clone());
+        discrepancy.version += 1;
+        if reopened || awaited != discrepancy.awaits {
+            (discrepancy.status, discrepancy.opens_at) = (D::Waiting, look.wait_ends(finding));
         }
         Ok(())
     }
@@ -175,10 +189,6 @@ impl Case {
     /// Whether a compensation has, or may have, acted on the present evidence.
     pub(crate) fn was_repaired(&self) -> bool {
         self.current().any(|it| it.status == C::Done || it.unconfirmed)
-    }
-
-    fn confirm(&mut self) {
-        self.compensations.iter_mut().filter(|it| it.status == C::Done).for_each(|it| it.unconfirmed = false);
     }
 
     /// The compensations for the present evidence.
@@ -208,24 +218,22 @@ impl Case {
             return Ok(());
         }
         self.void("the rules give another action now");
-        let rejected = || self.current().filter(|it| it.status == C::Rejected);
-        let Some(proposal) = proposal.filter(|new| rejected().all(|it| it.digest != new.digest)) else {
-            return Ok(());
-        };
-        // Only SQL on the very rows that differ again shows, by that difference, that it is needed again.
-        let is_sql = matches!(proposal.action, Action::Sql { .. });
-        let repeats = |it: &Compensation| {
-            it.unconfirmed || (!is_sql && it.status == C::Done && it.digest == proposal.digest)
-        };
-        let hold = hold
-            .or(self
-                .compensations
-                .iter()
-                .any(repeats)
+        let was_rejected =
+            |new: &Proposal| self.current().any(|it| it.status == C::Rejected && it.digest == new.digest);
+        let Some(proposal) = proposal.filter(|new| !was_rejected(new)) else { return Ok(()) };
+        // Only SQL that was seen to mend its side shows, when the difference is back, that it is needed again.
+        let is_sql = |it: &Compensation| matches!(it.action.get(), Ok(Action::Sql { .. }));
+        let may_repeat = |it: &Compensation| it.unconfirmed || (it.status == C::Done && !is_sql(it));
+        let earlier = || self.compensations.iter();
+        let hold = (hold.or(self.discrepancy.doubt.as_deref()))
+            .or(earlier()
+                .any(|it| it.status == C::Rejected)
+                .then_some("a person has rejected another for it"))
+            .or((!proposal.repeatable && earlier().any(may_repeat))
                 .then_some("an earlier compensation may have done the same"))
-            .or(rejected().next().map(|_| "a person has rejected another for it"));
+            .map(str::to_owned);
         self.add(proposal, None, None)?;
-        hold.into_iter().for_each(|reason| self.hold(reason));
+        hold.iter().for_each(|reason| self.hold(reason));
         Ok(())
     }
 
@@ -373,6 +381,7 @@ impl Case {
 
     pub(crate) fn ignore(&mut self, by: Option<&User>, reason: Option<&str>) {
         (self.discrepancy.status, self.discrepancy.awaits) = (D::Ignored, None);
+        self.discrepancy.doubt = Some("people once chose to ignore it".into());
         self.log(Happened::Ignored, by, reason);
         self.void("the discrepancy is ignored");
     }

@@ -53,10 +53,12 @@ pub struct Discrepancy {
     pub assignee: Option<String>,
     /// When it was first found.
     pub created_at: Timestamp,
-    /// When its grace period ends or ended.
+    /// When its wait ends or ended.
     pub opens_at: Timestamp,
-    /// The period that must be compared before it opens.
+    /// The period that may have the missing row. Once that is compared, the wait is only the grace period.
     pub awaits: Option<String>,
+    /// Why none of its compensations is automatic.
+    pub doubt: Option<String>,
     /// When the sides were read for the evidence.
     pub checked_at: Timestamp,
     #[serde(skip)]

@@ -68,13 +68,14 @@ impl Evidence {
     }
 
     pub(crate) fn has_rows_of(&self, other: &Self) -> bool {
-        Hand::BOTH.into_iter().all(|hand| {
-            let mut unmatched: Vec<_> = other.rows(hand).iter().collect();
-            let take = |row: &Row| {
-                unmatched.iter().position(|it| it.same_as(row)).map(|at| unmatched.swap_remove(at))
-            };
-            self.rows(hand).iter().map(take).all(|taken| taken.is_some()) && unmatched.is_empty()
-        })
+        Hand::BOTH.into_iter().all(|hand| self.has_same_on(hand, other))
+    }
+
+    pub(crate) fn has_same_on(&self, hand: Hand, other: &Self) -> bool {
+        let mut unmatched: Vec<_> = other.rows(hand).iter().collect();
+        let take =
+            |row: &Row| unmatched.iter().position(|it| it.same_as(row)).map(|at| unmatched.swap_remove(at));
+        self.rows(hand).iter().map(take).all(|taken| taken.is_some()) && unmatched.is_empty()
     }
 
     /// Writes what a comparison found as the JSON of an `Evidence`, without building one: there may be millions.

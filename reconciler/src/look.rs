@@ -61,20 +61,20 @@ impl Looked {
         };
         let Some((_, mut finding)) = found.filter(current) else { return Ok(false) };
         if let Some(period) = &finding.awaits
-            && run::latest(book.job, period, &mut book.tx).await?.is_some()
+            && run::is_settled(book.job, &job.calendar().named(period)?, &mut book.tx).await?
         {
             finding.awaits = None;
         }
-        case.observe(finding, Look { at: self.at, grace: job.grace, run: None })?;
+        case.observe(finding, Look { at: self.at, job, run: None })?;
         self.follow_rules(job, case)?;
         Ok(true)
     }
 
     pub(crate) fn follow_rules(&self, job: &Job, case: &mut Case) -> Result<()> {
         let Some(basis) = self.bases.get(&case.discrepancy.run) else { return Ok(()) };
-        // No breaker has seen this change, and an emptied table would bring it to every key.
-        let new_kind = case.stored.as_ref().is_some_and(|stored| stored.0.kind != case.discrepancy.kind);
-        let hold = basis.report.breaker.as_deref().or(new_kind.then_some("a row came or went after the run"));
+        // No breaker has seen this change, and an emptied table would bring one to every key.
+        let changed = case.stored.as_ref().is_some_and(|stored| stored.0.version != case.discrepancy.version);
+        let hold = basis.report.breaker.as_deref().or(changed.then_some("the record changed after the run"));
         follow_rules(job, &basis.layout, case, hold)
     }
 }
@@ -88,7 +88,8 @@ pub(crate) fn follow_rules(job: &Job, layout: &Layout, case: &mut Case, hold: Op
         true => job.propose(&Facts::new(&case.discrepancy, layout)?)?,
         false => None,
     };
-    case.follow_rule(proposal, hold)
+    let unknown = layout.amount.is_some() && case.discrepancy.stake.amount.is_none();
+    case.follow_rule(proposal, hold.or(unknown.then_some("its amount is not known")))
 }
 
 impl Worker {
@@ -159,11 +160,11 @@ pub(crate) async fn reread(job: &Job, layout: &Layout, hand: Hand, subjects: &mu
                 .read(Reach::Everywhere, keys(&|it| may_widen && !inside.contains_key(&it.key)), true)
                 .await?;
         }
-        // A search misses a key that is stored with padding, which the run did not.
-        if layout.tidy_text
+        // A row is gone only if it is gone where the run saw it. A `lookup` may be wrong, and a search misses padding.
+        let padded = layout.tidy_text
             && feed.database().is_some()
-            && layout.key.iter().any(|slot| slot.types[0] == Type::Text)
-        {
+            && layout.key.iter().any(|slot| slot.types[0] == Type::Text);
+        if padded || (feed.has_lookup() && (period.is_some() || !feed.is_periodic())) {
             let gone =
                 keys(&|it| had(it) && !inside.contains_key(&it.key) && !anywhere.contains_key(&it.key));
             inside.extend(

@@ -9,7 +9,8 @@ use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Changes, Desk, Discrepancy, DiscrepancyStatus, Job, Period, Run, book::Chore, run::Order, worker::Worker,
+    Changes, Desk, Discrepancy, DiscrepancyFilter, DiscrepancyStatus, Job, Period, Run, book::Chore,
+    run::Order, worker::Worker,
 };
 
 /// Runs jobs and their compensations. Cheap to clone.
@@ -52,6 +53,8 @@ pub struct Outcome {
     pub open: i64,
     /// Likewise, those that wait.
     pub waiting: i64,
+    /// Why some of the job's due work could not be done, although the run succeeded.
+    pub unfinished: Option<String>,
 }
 
 impl Reconciler {
@@ -77,6 +80,11 @@ impl Reconciler {
     /// The jobs, by name.
     pub fn jobs(&self) -> impl Iterator<Item = (&str, &Job)> {
         self.workers.iter().map(|(name, worker)| (name.as_str(), &worker.job))
+    }
+
+    /// The database that has its tables.
+    pub fn database(&self) -> &Database {
+        &self.database
     }
 
     /// Where people read and decide.
@@ -111,12 +119,24 @@ impl Reconciler {
         Ok(job.is_periodic().then_some(period))
     }
 
-    async fn order(&self, job: &Job, Scope { date, key, dry_run }: Scope) -> Result<Order> {
+    async fn order(
+        &self,
+        Worker { name, job, .. }: &Worker,
+        Scope { mut date, key, dry_run }: Scope,
+    ) -> Result<Order> {
         // A record of today is in no complete period, so it is sought in all of them if both sides allow.
         let anywhere = key.is_some()
             && date.is_none()
             && !job.keys_recur
             && Hand::BOTH.iter().all(|hand| job.feed(*hand).reaches_everywhere());
+        if let Some(key) = key.as_ref().filter(|_| date.is_none() && !anywhere && !job.keys_recur) {
+            let known = DiscrepancyFilter {
+                job: Some(name.clone()),
+                key: Some(key.join(",")),
+                ..DiscrepancyFilter::default()
+            };
+            date = self.desk().discrepancies(&known, None, 1).await?.pop().and_then(|it| it.period);
+        }
         let period = if anywhere { None } else { self.period(job, date.as_deref()).await? };
         Ok(Order { period, key, dry_run, unattended: false })
     }
@@ -128,10 +148,11 @@ impl Reconciler {
     /// is missing that is not due yet.
     pub async fn run(&self, job: &str, scope: Scope) -> Result<Run> {
         let worker = self.worker(job)?;
-        Ok(Box::pin(worker.run(&self.order(&worker.job, scope).await?)).await?.0)
+        Ok(Box::pin(worker.run(&self.order(worker, scope).await?)).await?.0)
     }
 
     /// Checks one record now, whether or not a run is active, and gives its discrepancy unless the sides agree.
+    /// It is an [`Error::Missing`] if neither has it, as a daily bill has no record of today.
     pub async fn check<S: ToString>(
         &self,
         job: &str,
@@ -140,37 +161,36 @@ impl Reconciler {
         let scope =
             Scope { key: Some(key.into_iter().map(|value| value.to_string()).collect()), ..Scope::default() };
         let worker = self.worker(job)?;
-        let (_, discrepancy) = Box::pin(worker.run(&self.order(&worker.job, scope).await?)).await?;
+        let (run, discrepancy) = Box::pin(worker.run(&self.order(worker, scope).await?)).await?;
+        if discrepancy.is_none() && run.report.left_rows + run.report.right_rows == 0 {
+            return Err(Error::Missing(run.report.notes.last().cloned().unwrap_or_default()));
+        }
         Ok(discrepancy.filter(|it| it.status != DiscrepancyStatus::Resolved))
     }
 
     /// All that a cron line needs: the periods that were missed, this one, then whatever is due, even if the run fails.
     pub async fn reconcile(&self, job: &str, scope: Scope) -> Result<Outcome> {
         let (worker, dateless) = (self.worker(job)?, scope.date.is_none());
-        let order = self.order(&worker.job, scope).await?;
+        let order = self.order(worker, scope).await?;
         let whole_period = order.period.as_ref().filter(|_| order.key.is_none() && !order.dry_run);
         if whole_period.is_some() && dateless {
             let now = now(&mut self.database.session().await?).await?;
             worker.advance(now, true).await?;
         }
-        let (ran, mut afterwards) = (Box::pin(worker.run(&order)).await, Changes::default());
+        let (ran, mut afterwards, mut unfinished) =
+            (Box::pin(worker.run(&order)).await, Changes::default(), None);
         if !order.dry_run {
             if let (Err(Error::Later(_)), Some(period)) = (&ran, whole_period) {
                 worker.expect(period).await?;
             }
-            let due = async {
-                if order.key.is_none() && !matches!(ran, Err(Error::Conflict(_))) {
-                    worker.drain(Chore::Run, &mut afterwards, &CancellationToken::new()).await?;
-                }
-                afterwards += self.work().await?;
-                Ok(())
-            };
-            let due: Result<()> = due.await;
+            if order.key.is_none() && !matches!(ran, Err(Error::Conflict(_))) {
+                unfinished = worker.drain(Chore::Run, &mut afterwards, &CancellationToken::new()).await.err();
+            }
             if let Err(error) = self.prune().await {
                 tracing::warn!("old rows were not removed: {error}");
             }
-            if ran.is_ok() {
-                due?;
+            for (name, error) in self.work_off(&mut afterwards).await {
+                if name == job { unfinished = Some(error) } else { tracing::warn!("{name}: {error}") }
             }
         }
         let (run, checked) = ran?;
@@ -184,22 +204,36 @@ impl Reconciler {
         };
         let count =
             |status: &str| unsettled.iter().filter(|(it, _)| it == status).map(|(_, count)| count).sum();
-        Ok(Outcome { run, afterwards, open: count("open"), waiting: count("waiting") })
+        Ok(Outcome {
+            run,
+            afterwards,
+            open: count("open"),
+            waiting: count("waiting"),
+            unfinished: unfinished.map(|error| error.to_string()),
+        })
     }
 
     /// Does what is due now for every job, runs aside: grace periods, approved compensations and alerts. If a server
     /// is out of reach it does the rest, and then fails.
     pub async fn work(&self) -> Result<Changes> {
-        let (mut changes, mut outcome, never) = (Changes::default(), Ok(()), CancellationToken::new());
-        for worker in self.workers.values() {
+        let mut changes = Changes::default();
+        self.work_off(&mut changes).await.pop().map_or(Ok(changes), |(_, error)| Err(error))
+    }
+
+    /// Gives each job whose work failed, with the reason.
+    async fn work_off(&self, changes: &mut Changes) -> Vec<(&str, Error)> {
+        let (mut failures, never) = (Vec::new(), CancellationToken::new());
+        for (name, worker) in &self.workers {
             for chore in [Chore::Grace, Chore::Repair] {
-                outcome = outcome.and(worker.drain(chore, &mut changes, &never).await);
+                failures.extend(
+                    worker.drain(chore, changes, &never).await.err().map(|error| (name.as_str(), error)),
+                );
             }
         }
         if let Err(error) = self.send_alerts().await {
             tracing::warn!("{error}; it stays stored, and will be sent later");
         }
-        outcome.map(|()| changes)
+        failures
     }
 
     pub(crate) async fn send_alerts(&self) -> Result<()> {

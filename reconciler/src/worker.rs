@@ -95,7 +95,8 @@ impl Worker {
     /// Opens the discrepancies whose wait is over, if they still differ.
     async fn end_grace(&self, item: &Item, changes: &mut Changes, stop: &CancellationToken) -> Result<()> {
         let waiting = |columns: &str| {
-            sql(format!("SELECT {columns} FROM evenkeel_discrepancies WHERE job = $1 AND status = 'waiting' AND awaits IS NULL")).bind(&self.name)
+            sql(format!("SELECT {columns} FROM evenkeel_discrepancies WHERE job = $1 AND status = 'waiting'"))
+                .bind(&self.name)
         };
         let pass = async {
             while !stop.is_cancelled() {
@@ -103,7 +104,10 @@ impl Worker {
                 let ids = ripe.column(&mut self.database.session().await?).await?;
                 let before = *changes;
                 for ids in ids.chunks(look::KEYS).take_while(|_| !stop.is_cancelled()) {
-                    self.refresh_files(ids).await?;
+                    // Opening one repairs nothing, so the stored rows will do.
+                    if let Err(error) = self.refresh_files(ids).await {
+                        tracing::warn!("{}: {error}", self.name);
+                    }
                     *changes += match self.review(ids, true).await {
                         // A key that cannot be looked up must not stay out of sight.
                         Err(error) if error.cause() == Cause::Permanent => self.review(ids, false).await?,
@@ -178,8 +182,11 @@ impl Worker {
             };
             if !files::are_unchanged(present, &known).await? {
                 let order = Order { period: name.map(|_| period), unattended: true, ..Order::default() };
-                let failed = |error| {
-                    Error::Unavailable(format!("the file has changed, and cannot be compared yet: {error}"))
+                let failed = |error: Error| {
+                    let passing = matches!(error, Error::Conflict(_)) || error.cause() == Cause::Outage;
+                    (if passing { Error::Unavailable } else { Error::Later })(format!(
+                        "the file has changed, and cannot be compared: {error}"
+                    ))
                 };
                 Box::pin(self.run(&order)).await.map_err(failed)?;
             }

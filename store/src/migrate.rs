@@ -73,6 +73,30 @@ impl Database {
         Ok(missing.len())
     }
 
+    /// The rights that services need and this role does not have, each as `RIGHT on TABLE`.
+    pub async fn lacking_rights(&self) -> Result<Vec<String>> {
+        let (mut session, mut lacking) = (self.session().await?, Vec::new());
+        let needed = GRANTS.iter().chain(self.dialect().pick(POSTGRES_GRANTS, MYSQL_GRANTS, &[]));
+        let needed = needed.flat_map(|(rights, tables)| {
+            tables.iter().flat_map(|table| rights.split(", ").map(move |right| (right, table)))
+        });
+        for (right, table) in needed.collect::<Vec<_>>() {
+            let probe = match (self.dialect(), right) {
+                (Dialect::Postgres, _) => format!("SELECT 1 WHERE has_table_privilege('{table}', '{right}')"),
+                // MySQL cannot be asked about a role's rights. These two touch no row, and it checks them first.
+                (Dialect::MySql, "SELECT") => format!("SELECT count(*) FROM {table} WHERE FALSE"),
+                (Dialect::MySql, "DELETE") => format!("DELETE FROM {table} WHERE FALSE"),
+                _ => continue,
+            };
+            match sql(probe).rows(&mut session).await {
+                Ok(rows) if right == "DELETE" && self.dialect() == Dialect::MySql || !rows.is_empty() => {}
+                Ok(_) | Err(Error::Setup(_)) => lacking.push(format!("{right} on {table}")),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(lacking)
+    }
+
     /// Whether compensations can run their SQL here.
     pub async fn has_guard(&self) -> Result<bool> {
         match sql("SELECT 1 FROM evenkeel_applied WHERE 1 = 0").script(&mut self.session().await?).await {

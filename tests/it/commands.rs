@@ -107,7 +107,7 @@ async fn a_server_out_of_reach_ends_a_single_command_and_is_waited_for_by_a_serv
 async fn the_demo_runs_on_postgres_and_kafka_and_stays_out_of_an_outbox_in_use() {
     let db = Db::empty(Server::Postgres).await;
     let (line, as_owner) = (
-        format!("demo --orders 200 --format json --brokers {}", shared::kafka()),
+        format!("demo --once --orders 200 --format json --brokers {}", shared::kafka()),
         format!("[database]\nurl = '{}'", db.admin_url),
     );
     let output = db.command(&line, &as_owner).output().await.unwrap();

@@ -15,7 +15,7 @@ pub(super) const JOB: &str = "demo-invoices";
 pub(super) const DRIFT: [(u64, u64); 2] = [(1, 40), (2, 120_000)];
 pub(super) const AUTOMATIC_UP_TO: i64 = 5;
 
-pub(super) fn reconciler(shop: &Shop, orders: u64) -> Result<Reconciler> {
+pub(super) fn reconciler(shop: &Shop, orders: u64, grace: Duration) -> Result<Reconciler> {
     let values = shop.billing.dialect().pick(["$1::numeric", "$2::bigint"], ["?"; 2], ["?"; 2]);
     let correct = format!("UPDATE {INVOICES} SET amount = {} WHERE order_id = {}", values[0], values[1]);
     let small = Limit::ByCurrency([("EUR".into(), AUTOMATIC_UP_TO.into())].into());
@@ -32,7 +32,7 @@ pub(super) fn reconciler(shop: &Shop, orders: u64) -> Result<Reconciler> {
         .field("currency", Type::Text);
     let sides =
         (Feed::table(shop.orders_url.clone(), ORDERS), Feed::table(shop.billing_url.clone(), INVOICES));
-    let mut job = Job::new(sides.0, sides.1, matching).grace(Duration::ZERO).rule(rule);
+    let mut job = Job::new(sides.0, sides.1, matching).scheduled("* * * * *", "UTC")?.grace(grace).rule(rule);
     // In a shop of two orders, the drift is everything.
     job.breaker.on = orders > DRIFT.len() as u64;
     Ok(Reconciler::new(&shop.orders).job(JOB, job)?)

@@ -2,6 +2,7 @@
 
 mod broker;
 mod drift;
+mod live;
 mod shop;
 
 use std::{
@@ -13,12 +14,15 @@ use anyhow::{Result, ensure};
 use evenkeel_consumer::{Local, Tally};
 use evenkeel_outbox::{Filter, Kafka, Messages, Relay};
 use evenkeel_reconciler::{CompensationFilter, CompensationStatus, Scope};
+use evenkeel_store::Health;
+use futures_util::TryFutureExt;
+use live::Live;
 use serde_json::json;
 use shop::Shop;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::{output::count, settings::Settings};
+use crate::{monitoring::Monitoring, output::count, services::stop_on_signal, settings::Settings};
 
 /// The demo gives up if nothing moves for this long.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -28,9 +32,12 @@ pub(crate) struct Args {
     /// How many orders to place
     #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
     orders: u32,
-    /// Prints the outcome and exits; this is the default
+    /// Prints the outcome and exits, without the dashboard
     #[arg(long)]
     once: bool,
+    /// Where the dashboard listens [default: 127.0.0.1:8080, or a free port]
+    #[arg(long, value_name = "ADDR", conflicts_with = "once")]
+    listen: Option<String>,
 }
 
 /// The relay and the billing service.
@@ -41,12 +48,14 @@ struct Services<'a> {
     relay: JoinSet<evenkeel_store::Result<()>>,
     consumer: JoinSet<evenkeel_store::Result<()>>,
     tally: Tally,
+    relay_health: Health,
 }
 
 impl Services<'_> {
     fn start(&mut self) -> Result<()> {
         let relay = Relay::new(&self.shop.orders).lease(Duration::from_secs(2)).switch_publisher(true);
         let (billing, shutdown) = (self.shop.billing_service()?, || self.stop.clone().cancelled_owned());
+        self.relay_health = relay.health();
         let Some(kafka) = self.kafka else {
             self.tally = billing.tally();
             self.relay.spawn(relay.run(Local::new().consumer(billing)?, shutdown()));
@@ -58,6 +67,12 @@ impl Services<'_> {
             self.consumer.spawn(billing.run(kafka.clone(), shutdown()));
         }
         Ok(())
+    }
+
+    async fn stop(self) -> Result<()> {
+        self.stop.cancel();
+        let ended = self.relay.join_all().await.into_iter().chain(self.consumer.join_all().await);
+        Ok(ended.collect::<Result<(), _>>()?)
     }
 
     /// Waits until a rising count reaches `goal`.
@@ -97,8 +112,8 @@ pub(crate) async fn run(args: Args, settings: Settings) -> Result<ExitCode> {
 }
 
 async fn play(args: &Args, settings: &Settings, shop: &Shop, kafka: Option<&Kafka>) -> Result<ExitCode> {
-    let (stop, relay, consumer, tally) = Default::default();
-    let mut services = Services { shop, kafka, stop, relay, consumer, tally };
+    let (stop, relay, consumer, tally, relay_health) = Default::default();
+    let mut services = Services { shop, kafka, stop, relay, consumer, tally, relay_health };
     let (orders, half) = (u64::from(args.orders), u64::from(args.orders).div_ceil(2));
     services.start()?;
     let mut committed = shop.place_orders(1..=half).await?;
@@ -121,16 +136,8 @@ async fn play(args: &Args, settings: &Settings, shop: &Shop, kafka: Option<&Kafk
     let repeated_before = tally.duplicates();
     let replayed = messages.replay(&Filter::key(&shop.topic, shop::customer(1))).await?;
     services.wait_for("duplicates", repeated_before + replayed, async || Ok(tally.duplicates())).await?;
-    services.stop.cancel();
-    services
-        .relay
-        .join_all()
-        .await
-        .into_iter()
-        .chain(services.consumer.join_all().await)
-        .try_for_each(|ended| ended)?;
 
-    let reconciler = drift::reconciler(shop, committed)?;
+    let reconciler = drift::reconciler(shop, committed, Duration::ZERO)?;
     let summary = reconciler.reconcile(drift::JOB, Scope::default()).await?.run.report;
     drift::plant(shop).await?;
     let drifted = reconciler.reconcile(drift::JOB, Scope::default()).await?;
@@ -190,5 +197,19 @@ async fn play(args: &Args, settings: &Settings, shop: &Shop, kafka: Option<&Kafk
         "drift_found": found, "repaired": repaired, "awaiting_approval": waiting.len(),
     });
     settings.format.print(&outcome, lines.join("\n"))?;
+    if !args.once {
+        let monitoring = match &args.listen {
+            Some(address) => Monitoring::bind(address).await?,
+            None => Monitoring::bind(&settings.listen()).or_else(|_| Monitoring::bind("127.0.0.1:0")).await?,
+        };
+        // While the shop sells, an invoice is a moment behind its order.
+        let reconciler = drift::reconciler(shop, committed, Duration::from_secs(10))?;
+        let dashboard = settings.dashboard(reconciler.clone())?.consumers_in(&shop.billing);
+        let healths = vec![("relay".into(), services.relay_health.clone())];
+        Live { shop, dashboard, reconciler, monitoring, healths, next_order: orders + 1 }
+            .run(&stop_on_signal()?)
+            .await?;
+    }
+    services.stop().await?;
     Ok(ExitCode::from(u8::from(different > 0)))
 }

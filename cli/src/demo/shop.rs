@@ -8,7 +8,7 @@ use evenkeel_outbox::{Message, Outbox};
 use evenkeel_store::{Database, DatabaseUrl, Dialect, Error, sql};
 use serde_json::json;
 
-use super::drift::JOB;
+use super::{drift::JOB, live::USER};
 
 pub(super) const ORDERS: &str = "evenkeel_demo_orders";
 pub(super) const INVOICES: &str = "evenkeel_demo_invoices";
@@ -105,6 +105,7 @@ async fn ensure_unused(database: &Database) -> Result<()> {
         "SELECT 1 FROM evenkeel_log
          WHERE EXISTS (SELECT 1 FROM evenkeel_outbox WHERE topic NOT LIKE '{TOPIC_PREFIX}%')
             OR EXISTS (SELECT 1 FROM evenkeel_held WHERE topic NOT LIKE '{TOPIC_PREFIX}%')
+            OR EXISTS (SELECT 1 FROM evenkeel_users WHERE name <> '{USER}') AND NOT EXISTS (SELECT 1 FROM evenkeel_jobs)
             OR EXISTS (SELECT 1 FROM evenkeel_jobs WHERE name <> '{JOB}')
             OR EXISTS (SELECT 1 FROM evenkeel_subscriptions) AND NOT EXISTS (SELECT 1 FROM evenkeel_outbox)"
     ));

@@ -7,7 +7,7 @@ mod words;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use evenkeel_reconciler::Scope;
 use evenkeel_store::Error;
 
@@ -45,6 +45,9 @@ pub(crate) async fn run(
     if let ([joined], true) = (&key[..], composite) {
         key = joined.split(',').map(Into::into).collect();
     }
+    if date.is_some() && reconciler.jobs().any(|(name, it)| name == job && !it.is_periodic()) {
+        tracing::warn!("no side of {job} depends on the date, so everything is compared");
+    }
     let scope = Scope { date, key: Some(key).filter(|key| !key.is_empty()), dry_run };
     let outcome = match reconciler.reconcile(&job, scope).await {
         Err(error @ (Error::Later(_) | Error::Conflict(_))) => {
@@ -54,6 +57,9 @@ pub(crate) async fn run(
         outcome => outcome?,
     };
     settings.format.print(&outcome, words::outcome(&outcome))?;
+    if let Some(cause) = outcome.unfinished {
+        bail!("the run succeeded, but some due work is left: {cause}");
+    }
     let would_open = dry_run && outcome.run.report.changes.opened > 0;
     Ok(ExitCode::from(u8::from(fail_on_open && (outcome.open > 0 || would_open))))
 }

@@ -168,7 +168,8 @@ pub(super) fn evidence(evidence: &Evidence) -> String {
                 .collect(),
         );
     }
-    aligned(&table, |_| false)
+    let elsewhere = "The side that lacks it has it in another period: it was booked late there, or twice here.\nRun that period again to tell which.\n";
+    aligned(&table, |_| false) + if evidence.elsewhere { elsewhere } else { "" }
 }
 
 pub(super) fn dossier(Dossier { discrepancy: it, compensations, timeline, .. }: &Dossier) -> Result<String> {

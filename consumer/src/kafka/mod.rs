@@ -5,12 +5,13 @@
 //! lanes take messages.
 
 mod fetch;
+mod lag;
 mod member;
 
 use std::{sync::Arc, time::Duration};
 
 use evenkeel_outbox::Kafka;
-use evenkeel_store::{Error, Result, Supervisor};
+use evenkeel_store::{Error, Pause, Result, Supervisor};
 use fetch::Fetcher;
 use member::{Assignment, Member};
 use tokio::{sync::mpsc, time::sleep};
@@ -33,8 +34,15 @@ impl<DB> Consumer<DB> {
             stop.cancel();
             std::future::pending().await
         };
+        let service = format!("consumer:{}", setup.name);
+        let serve_unless_paused = async {
+            while let Some(stint) = Pause::wait(&setup.database, &service, &setup.health, &stop).await {
+                Pause::watch(&setup.database, &service, &stint, serve(&setup, &kafka, &stint)).await?;
+            }
+            Ok(())
+        };
         tokio::select! {
-            ended = serve(&setup, &kafka, &stop) => ended,
+            ended = serve_unless_paused => ended,
             never = stopping => never,
         }
     }

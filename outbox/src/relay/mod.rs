@@ -7,7 +7,7 @@ mod subscription;
 
 use std::time::Duration;
 
-use evenkeel_store::{Database, Error, Health, Lease, Result, RetryPolicy, Supervisor, holder_name};
+use evenkeel_store::{Database, Error, Health, Lease, Pause, Result, RetryPolicy, Supervisor, holder_name};
 use leader::Leader;
 use tokio::{
     sync::Notify,
@@ -94,7 +94,7 @@ impl Relay {
             sleep(GRACE).await;
         };
         tokio::select! {
-            ended = self.serve(&mut publisher, &stop) => ended,
+            ended = self.serve_unless_paused(&mut publisher, &stop) => ended,
             () = deadline => Ok(()),
         }
     }
@@ -111,6 +111,18 @@ impl Relay {
         };
         publisher.close().await;
         drained.and(lease.release().await)
+    }
+
+    async fn serve_unless_paused(
+        &self,
+        publisher: &mut impl Publisher,
+        stop: &CancellationToken,
+    ) -> Result<()> {
+        let service = format!("relay:{}", self.subscription);
+        while let Some(stint) = Pause::wait(&self.database, &service, &self.health, stop).await {
+            Pause::watch(&self.database, &service, &stint, self.serve(publisher, &stint)).await?;
+        }
+        Ok(())
     }
 
     async fn serve(&self, publisher: &mut impl Publisher, stop: &CancellationToken) -> Result<()> {

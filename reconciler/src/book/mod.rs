@@ -48,6 +48,7 @@ pub(crate) struct Book<'s> {
     shifts: Shifts,
     first_to_open: Option<Timestamp>,
     parked: Option<String>,
+    needless: Vec<i64>,
 }
 
 impl<'s> Book<'s> {
@@ -57,7 +58,18 @@ impl<'s> Book<'s> {
         let lock = sql("SELECT policy FROM evenkeel_jobs WHERE name = $1 {for update}").bind(job).patient();
         let policy = lock.optional(&mut tx).await?.map(|row| row.json(0)).transpose()?;
         let (now, changes, shifts) = (now(&mut tx).await?, Changes::default(), Shifts::default());
-        Ok(Self { tx, job, now, policy, changes, occasion: "", shifts, first_to_open: None, parked: None })
+        Ok(Self {
+            tx,
+            job,
+            now,
+            policy,
+            changes,
+            occasion: "",
+            shifts,
+            first_to_open: None,
+            parked: None,
+            needless: Vec::new(),
+        })
     }
 
     pub(crate) async fn cases(&mut self, ids: &[i64]) -> Result<Vec<Case>> {
@@ -122,7 +134,10 @@ impl<'s> Book<'s> {
             self.shifts.discrepancy(after, 1);
             self.changes.discrepancy(before.map(|(before, _)| before), after);
         }
-        if after.status == D::Waiting && after.awaits.is_none() {
+        if case.needless {
+            self.needless.push(after.id);
+        }
+        if after.status == D::Waiting {
             self.first_to_open =
                 Some(self.first_to_open.map_or(after.opens_at, |first| first.min(after.opens_at)));
         }
@@ -175,6 +190,13 @@ impl<'s> Book<'s> {
                 );
                 self.alert(AlertKind::Parked, &message).await?;
             }
+        }
+        if let [first, ..] = self.needless[..] {
+            let message = format!(
+                "compensations that proved needless, and may have to be undone: {}. See discrepancy {first}.",
+                self.needless.len()
+            );
+            self.alert(AlertKind::Unconfirmed, &message).await?;
         }
         self.tx.commit().await?;
         Ok(self.changes)

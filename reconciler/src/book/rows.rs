@@ -11,7 +11,7 @@ use crate::{Compensation, Discrepancy, Event, Json, Stake, case::Case};
 /// Add conditions with [`Sql::and`].
 pub(crate) fn select_discrepancies<'a>() -> Sql<'a> {
     sql("SELECT id, job, kind, record_key, status, period, amount, currency, evidence, version, run, assignee,
-                created_at, opens_at, awaits, checked_at, key_hash
+                created_at, opens_at, awaits, checked_at, key_hash, doubt
          FROM evenkeel_discrepancies WHERE TRUE")
 }
 
@@ -34,6 +34,7 @@ pub(crate) async fn discrepancies(select: Sql<'_>, on: &mut impl Executor) -> Re
             awaits: row.get(14)?,
             checked_at: row.get(15)?,
             hash: row.get(16)?,
+            doubt: row.get(17)?,
         })
     };
     select.rows(on).await?.iter().map(read).collect()
@@ -95,7 +96,7 @@ pub(crate) async fn cases(select: Sql<'_>, now: Timestamp, on: &mut impl Executo
         let mut compensations = by_discrepancy.remove(&discrepancy.id).unwrap_or_default();
         compensations.sort_by_key(|it| it.id);
         let stored = Some(Box::new((discrepancy.clone(), compensations.clone())));
-        Case { discrepancy, compensations, stored, events: Vec::new(), now }
+        Case { discrepancy, compensations, stored, events: Vec::new(), now, needless: false }
     };
     Ok(found.into_iter().map(case).collect())
 }
@@ -131,6 +132,7 @@ pub(super) fn write_discrepancies<'a>(rows: &[&'a Discrepancy]) -> Insert<'a> {
         .column("awaits", each().map(|it| it.awaits.as_ref()))
         .column("amount", each().map(|it| it.stake.amount.as_ref().map(Decimal::to_string)))
         .column("currency", each().map(|it| &it.stake.currency))
+        .column("doubt", each().map(|it| it.doubt.as_ref()))
         .column("assignee", each().map(|it| it.assignee.as_ref()))
         .column("record_key", each().map(|it| &it.key.text))
         .column("evidence", each().map(|it| &it.evidence.text))

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Desk;
 use crate::{
-    Compensation, CompensationStatus, Discrepancy, DiscrepancyStatus, Event, Happened, Run, Stamp, Tally,
+    Compensation, CompensationStatus, Discrepancy, DiscrepancyStatus, Event, Evidence, Happened, Json, Run,
+    Stamp, Tally,
     book::rows,
     discrepancy::{job_seed, key_hash},
     run::Basis,
@@ -60,6 +61,21 @@ pub struct Dossier {
     pub timeline: Vec<Event>,
     /// The files that its run read.
     pub files: Vec<Stamp>,
+}
+
+impl Dossier {
+    /// The evidence on which a compensation was proposed.
+    pub fn evidence_of(&self, compensation: &Compensation) -> &Json<Evidence> {
+        // Each version ends with the first event that replaces its evidence, and the next begins with a change.
+        let (mut version, mut replaced) =
+            (1, self.timeline.iter().filter_map(|event| Some((event.what, event.evidence.as_ref()?))));
+        let ending = replaced.find(|(what, _)| {
+            let ends_it = version == compensation.version;
+            version += i64::from(*what != Happened::Resolved);
+            ends_it
+        });
+        ending.map_or(&self.discrepancy.evidence, |(_, evidence)| evidence)
+    }
 }
 
 impl Desk {
@@ -219,6 +235,14 @@ impl Desk {
             .and("job = ?", Some(job))
             .push(&format!("AND record_key IS NULL ORDER BY id DESC LIMIT {limit}"));
         Run::read(page, &mut self.database.session().await?).await
+    }
+
+    /// When a job's latest successful run of a whole period began.
+    pub async fn last_success(&self, job: &str) -> Result<Option<Timestamp>> {
+        let latest = sql(
+            "SELECT started_at FROM evenkeel_runs WHERE job = $1 AND status = 'succeeded' AND record_key IS NULL ORDER BY id DESC LIMIT 1",
+        );
+        Ok(latest.bind(job).column(&mut self.database.session().await?).await?.pop())
     }
 
     /// One run.

@@ -264,7 +264,7 @@ impl Worker {
 
     fn succeed(&self, case: &mut Case) -> Next<'_> {
         case.succeed();
-        metrics::counter!("evenkeel_compensation_attempts_total", "job" => self.name.clone(), "outcome" => "done").increment(1);
+        metrics::counter!("evenkeel_compensation_attempts_total", "reconciliation" => self.name.clone(), "outcome" => "done").increment(1);
         Next::Again(Duration::ZERO)
     }
 
@@ -288,7 +288,7 @@ impl Worker {
                 "compensation {} has run, but the sides still differ. Check the rule {}.",
                 done.id, done.rule
             );
-            return book.alert(AlertKind::Parked, &message).await.map(|()| Next::Nothing);
+            return book.alert(AlertKind::Unconfirmed, &message).await.map(|()| Next::Nothing);
         }
         Ok(RetryPolicy::default().delay(item.attempts).map_or(Next::Nothing, Next::Again))
     }
@@ -315,7 +315,7 @@ impl Worker {
             Cause::Permanent => (None, uncounted),
         };
         tracing::warn!("{}: compensation {} failed: {error}", self.name, compensation.id);
-        metrics::counter!("evenkeel_compensation_attempts_total", "job" => self.name.clone(), "outcome" => "failed").increment(1);
+        metrics::counter!("evenkeel_compensation_attempts_total", "reconciliation" => self.name.clone(), "outcome" => "failed").increment(1);
         case.stumble(error, charge);
         book.changes.retrying += u64::from(delay.is_some());
         delay.map_or_else(

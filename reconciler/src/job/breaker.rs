@@ -75,13 +75,21 @@ impl Drift {
 }
 
 impl Breaker {
+    /// Whether a run so plainly had the wrong input that the absence of a row from it means nothing.
+    pub(crate) fn distrusts_absence(&self, summary: &Summary) -> bool {
+        self.on && summary.counts.matched + summary.counts.mismatch == 0 && summary.counts.differences() > FEW
+    }
+
     /// Why a whole run is implausible, if it is.
     pub(crate) fn judge(&self, drift: &Drift, summary: &Summary) -> Option<String> {
         let (count, keys) = (drift.count, summary.counts.matched + summary.counts.differences());
         let empty =
             Hand::BOTH.into_iter().zip([&summary.left, &summary.right]).find(|(_, side)| side.rows == 0);
         let share = count as f64 / keys as f64;
-        let most_of_few = (count >= FEW / 2 && share > 0.5) || (count > 1 && count == keys);
+        let missing = summary.counts.only_left.max(summary.counts.only_right).min(count);
+        let most_of_few = (count >= FEW / 2 && share > 0.5)
+            || (missing >= 3 && missing * 3 > keys)
+            || (count > 1 && count == keys);
         let reason = match empty {
             _ if count == 0 => None,
             Some((hand, _)) if self.share < 1.0 => Some(format!("the {hand} side is empty")),

@@ -77,7 +77,8 @@ impl Feed {
         if let Origin::Settings(settings) = &self.0 { Some(settings) } else { None }
     }
 
-    pub(crate) fn database(&self) -> Option<&DatabaseUrl> {
+    /// Its database, if it is a table or a query.
+    pub fn database(&self) -> Option<&DatabaseUrl> {
         self.settings()?.database.as_ref()
     }
 

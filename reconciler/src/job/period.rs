@@ -1,5 +1,7 @@
 //! Periods: the hours, days or months of a job's own zone, which clock changes make longer or shorter.
 
+use std::time::Duration;
+
 use evenkeel_store::{Error, Result, named};
 use jiff::{
     SignedDuration, Timestamp, ZonedDateTime,
@@ -16,6 +18,12 @@ named! {
         Day = "day",
         /// Named like `2027-01`.
         Month = "month",
+    }
+}
+
+impl Unit {
+    pub(crate) fn longest(self) -> Duration {
+        Duration::from_secs(3600 * [1, 25, 31 * 24 + 1][self as usize])
     }
 }
 

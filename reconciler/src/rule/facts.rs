@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use evenkeel_compare::{Hand, Kind, Layout, Type, Variables};
+use evenkeel_compare::{Decimal, Hand, Kind, Layout, Type, Variables};
 use evenkeel_ops::http;
 use evenkeel_store::{Dialect, Error, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::{Discrepancy, Evidence};
+use crate::{Discrepancy, Evidence, Stake};
 
 /// The names beside `key.FIELD`, `left.FIELD` and `right.FIELD`.
-pub(super) const PLAIN: [&str; 6] = ["job", "kind", "date", "amount", "currency", "idempotency_key"];
+pub(super) const PLAIN: [&str; 7] =
+    ["job", "kind", "date", "stake", "difference", "currency", "idempotency_key"];
 
 /// One discrepancy, as rules see it.
 pub(crate) struct Facts<'a> {
@@ -47,7 +48,8 @@ impl<'a> Facts<'a> {
                 "job" => Some(job.clone()),
                 "kind" => Some(kind.to_string()),
                 "date" => period.clone(),
-                "amount" => stake.amount.as_ref().map(ToString::to_string),
+                "difference" => self.difference().map(|sum| sum.to_string()),
+                "stake" => stake.amount.as_ref().map(ToString::to_string),
                 "currency" => Some(stake.currency.clone()),
                 _ => Some(self.idempotency_key.into()),
             });
@@ -60,12 +62,24 @@ impl<'a> Facts<'a> {
         let rows = self.evidence.rows(if source == "left" { Hand::Left } else { Hand::Right });
         let mut values = rows.iter().map(|row| row.values.get(field).ok_or_else(unknown));
         let first = values.next().transpose()?.cloned().flatten();
-        let some_are_hidden =
-            *kind == Kind::Duplicate && rows.len() > 1 && rows.iter().any(|row| row.count.is_some());
-        if some_are_hidden || values.any(|value| value.ok() != Some(&first)) {
+        let only_a_part =
+            rows.len() > 1 && (*kind != Kind::Duplicate || rows.iter().any(|row| row.count.is_some()));
+        if only_a_part || values.any(|value| value.ok() != Some(&first)) {
             return Err(Error::Invalid(format!("the rows do not agree on {name}")));
         }
         Ok(first)
+    }
+
+    /// The left side's amount less the right's, where an absent row is zero.
+    fn difference(&self) -> Option<Decimal> {
+        let Stake { amount, currency } = &self.discrepancy.stake;
+        let field = self.layout.amount.as_ref().filter(|_| amount.is_some() && !currency.contains('/'))?;
+        let sum = |hand| {
+            self.evidence.rows(hand).iter().try_fold(Decimal::ZERO, |sum, row| {
+                Some(&sum + &row.values.get(field)?.as_ref()?.parse().ok()?)
+            })
+        };
+        Some(&sum(Hand::Left)? - &sum(Hand::Right)?)
     }
 
     /// A value as this database reads it from text.
@@ -103,7 +117,7 @@ impl<'a> Facts<'a> {
             return Ok(json!({
                 "job": job, "kind": kind, "key": self.key, "date": period, "fields": self.evidence.fields,
                 "left": values(Hand::Left), "right": values(Hand::Right),
-                "amount": stake.amount, "currency": stake.currency, "idempotency_key": self.idempotency_key,
+                "difference": self.difference(), "currency": stake.currency, "idempotency_key": self.idempotency_key,
             }));
         };
         http::fill(template, &mut |text| match Variables::names(text).next() {

@@ -26,6 +26,7 @@ pub struct Rule {
     approvals: Approvals,
     pub(crate) remedy: Remedy,
     pub(crate) settles: bool,
+    repeatable: bool,
     pub(crate) retry: RetryPolicy,
     pub(crate) timeout: Duration,
 }
@@ -44,12 +45,13 @@ pub(crate) struct Proposal {
     pub action: Action,
     pub needed: u8,
     pub digest: String,
+    pub repeatable: bool,
 }
 
 impl Proposal {
     fn new(rule: &str, action: Action, place: &str, needed: u8) -> Result<Self> {
         let digest = Sha256::digest(serde_json::to_vec(&(rule, &action, place, needed))?);
-        Ok(Self { rule: rule.into(), action, needed, digest: hex::encode(&digest[..16]) })
+        Ok(Self { rule: rule.into(), action, needed, digest: hex::encode(&digest[..16]), repeatable: false })
     }
 
     pub(crate) fn write_off(needed: u8) -> Result<Self> {
@@ -71,7 +73,16 @@ impl Rule {
     fn triggered(name: &str, trigger: Trigger, remedy: Remedy) -> Self {
         let approvals = u8::from(!matches!(remedy, Remedy::Manual(_))).into();
         let (retry, timeout) = (RetryPolicy::default(), Duration::from_secs(30));
-        Self { name: name.into(), trigger, approvals, remedy, settles: false, retry, timeout }
+        Self {
+            name: name.into(),
+            trigger,
+            approvals,
+            remedy,
+            settles: false,
+            repeatable: false,
+            retry,
+            timeout,
+        }
     }
 
     /// Its name.
@@ -91,7 +102,7 @@ impl Rule {
         self
     }
 
-    /// Only where a condition holds, such as `amount < 50 and right.status = 'paid'`.
+    /// Only where a condition holds, such as `stake < 50 and right.status = 'paid'`.
     pub fn only_if(mut self, condition: &str) -> Result<Self> {
         self.trigger.condition = Some(condition.to_owned().try_into()?);
         Ok(self)
@@ -107,6 +118,12 @@ impl Rule {
     #[must_use]
     pub fn settles(self) -> Self {
         Self { settles: true, ..self }
+    }
+
+    /// Says that making it twice for one record does no harm, so that it stays automatic the second time.
+    #[must_use]
+    pub fn repeatable(self) -> Self {
+        Self { repeatable: true, ..self }
     }
 
     /// Sets how often it is tried before it is parked.
@@ -177,7 +194,10 @@ impl Rule {
     pub(crate) fn propose(&self, job: &Job, facts: &Facts<'_>) -> Result<Proposal> {
         let needed = self.approvals.needed(&facts.discrepancy.stake);
         match self.trigger.matches(facts).and_then(|_| self.remedy.render(job, facts)) {
-            Ok((action, place)) => Proposal::new(&self.name, action, &place, needed),
+            Ok((action, place)) => Ok(Proposal {
+                repeatable: self.repeatable,
+                ..Proposal::new(&self.name, action, &place, needed)?
+            }),
             Err(error) => Proposal::manual(
                 &self.name,
                 format!("The rule cannot be applied: {error}. Settle it by hand."),

@@ -16,7 +16,7 @@ use crate::{Action, Discrepancy, Evidence, Job};
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// What a rule does. Its templates and arguments can name `key.FIELD`, `left.FIELD`, `right.FIELD`, `job`, `kind`,
-/// `date`, `amount`, `currency` and `idempotency_key`.
+/// `date`, `stake`, `difference`, `currency` and `idempotency_key`.
 #[derive(Clone)]
 #[non_exhaustive]
 pub enum Remedy {
@@ -202,14 +202,23 @@ impl Call {
                 "a value that is empty or only dots cannot be put in a URL's path".into(),
             ));
         }
-        // A constant in the query may be a token.
+        // A constant in the query may be a token, and so may a long one in the path.
         let shown = query.split('&').filter(|pair| !pair.is_empty()).map(|pair| match pair.split_once('=') {
             Some((name, value)) if value.contains('{') => fill(&format!("{name}={value}")),
             Some((name, _)) => Ok(format!("{name}=…")),
             None => Ok("…".into()),
         });
+        let is_token = |(at, part): (usize, &str)| {
+            at > 2 && part.len() >= 16 && !part.contains('{') && part.contains(char::is_numeric)
+        };
+        let path = path
+            .split('/')
+            .enumerate()
+            .map(|part| if is_token(part) { "*" } else { part.1 })
+            .collect::<Vec<_>>()
+            .join("/");
         let (shown, address) =
-            (shown.collect::<Result<Vec<_>>>()?.join("&"), fill(path)?.parse::<Address>()?);
+            (shown.collect::<Result<Vec<_>>>()?.join("&"), fill(&path)?.parse::<Address>()?);
         let url = format!(
             "{address:?}{}{}{shown}",
             address.expose().path(),

@@ -22,6 +22,8 @@ pub(super) struct Section {
     approvals: Option<Approvals>,
     #[serde(default)]
     settles: bool,
+    #[serde(default)]
+    repeatable: bool,
     max_attempts: Option<NonZeroU32>,
     timeout: Option<Length>,
 
@@ -91,6 +93,7 @@ impl TryFrom<Section> for Rule {
         rule.retry.max_attempts = section.max_attempts.map_or(rule.retry.max_attempts, NonZeroU32::get);
         Ok(Self {
             settles: section.settles,
+            repeatable: section.repeatable,
             timeout: section.timeout.map_or(rule.timeout, |it| it.0),
             ..rule
         })

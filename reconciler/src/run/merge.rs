@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use evenkeel_compare::{Hand, Layout};
+use evenkeel_compare::{Hand, Kind, Layout};
 use evenkeel_store::{Result, Value};
 
 use super::{Change, spool::Entry};
@@ -24,8 +24,12 @@ pub(super) struct Merge<'a> {
     pub job: &'a Job,
     pub layout: &'a Layout,
     pub look: Look<'a>,
-    /// The next period, unless it has been compared already.
-    pub next: Option<String>,
+    /// The periods before and after, if a row near the cut-off is to wait for them.
+    pub neighbours: [Option<String>; 2],
+    /// Whether a stored row that the run did not see is taken to be gone.
+    pub trusts_absence: bool,
+    /// The kind that a whole side gives for every row of the other side's earlier periods.
+    pub expected: Option<Kind>,
     /// Whether the job has any discrepancy stored.
     pub any_stored: bool,
     pub dry_run: bool,
@@ -74,7 +78,7 @@ impl Merge<'_> {
                 None => cases.extend(Case::found(book.job, key, hash, finding, self.look, book.now)),
             }
         }
-        if entries.iter().any(|(_, entry)| entry.is_none()) {
+        if self.trusts_absence && entries.iter().any(|(_, entry)| entry.is_none()) {
             let nothing = Finding {
                 kind: None,
                 evidence: Json::of(&Evidence::default())?,
@@ -96,6 +100,11 @@ impl Merge<'_> {
         }
         self.hold = self.hold.take().or_else(|| self.job.breaker.judge_size(&self.drift));
         for case in &mut cases {
+            if Some(case.discrepancy.kind) == self.expected && case.discrepancy.checked_at == self.look.at {
+                case.discrepancy
+                    .doubt
+                    .get_or_insert_with(|| "one side is whole, and the other only a period".into());
+            }
             look::follow_rules(self.job, self.layout, case, self.hold.as_deref())?;
             if case.active().is_some_and(|it| it.id == 0 && it.status == crate::CompensationStatus::Approved)
             {
@@ -115,7 +124,13 @@ impl Merge<'_> {
             kind: entry.kind,
             evidence: Json::written(entry.evidence.into()),
             stake: Stake { amount, currency: entry.currency.into() },
-            awaits: self.next.as_ref().filter(|_| entry.near_cutoff).cloned(),
+            awaits: self
+                .neighbours
+                .iter()
+                .zip(entry.near)
+                .rev()
+                .find_map(|(period, near)| period.as_ref().filter(|_| near))
+                .cloned(),
         })
     }
 
@@ -130,13 +145,16 @@ impl Merge<'_> {
             }
             let (stored, mut evidence) = (case.discrepancy.evidence.get()?, finding.evidence.get()?);
             let (saw_nothing, mut kept) = (evidence.is_empty(), 0);
+            // Against a whole side a period may be a snapshot, so there only an unsettled difference keeps old rows.
+            let unsettled = case.discrepancy.status != D::Resolved;
             for hand in Hand::BOTH
                 .into_iter()
-                .filter(|_| self.job.is_sliced() || (saw_nothing && !self.job.keys_recur))
+                .filter(|_| self.job.is_sliced() || ((saw_nothing || unsettled) && !self.job.keys_recur))
             {
                 let (feed, rows) = (self.job.feed(hand), evidence.rows_mut(hand));
                 // In a table, a row that turns up in a second period has moved. In a second bill, it is doubled.
-                if feed.is_periodic() && (rows.is_empty() || feed.is_file()) {
+                let adds_up = self.job.is_sliced() && (feed.is_file() || self.layout.summed[hand as usize]);
+                if feed.is_periodic() && (rows.is_empty() || adds_up) {
                     let others = stored.rows(hand).iter().filter(|row| row.period.as_deref() != Some(period));
                     kept += others.clone().count();
                     rows.extend(others.cloned());

@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use evenkeel_ops::{Alert, AlertKind, clipped, http};
 use evenkeel_store::{Error, Lease, Result, holder_name, now, sql};
-pub(crate) use record::{Basis, latest};
+pub(crate) use record::{Basis, is_settled, latest};
 pub use record::{Change, Changes, Report, Run, RunStatus, Stamp};
 
-use crate::{Discrepancy, Period, look, worker::Worker};
+use crate::{Discrepancy, Feed, Period, look, worker::Worker};
 
 const LEASE: Duration = Duration::from_secs(10);
 /// How many open discrepancies of other periods are looked up again after a run.
@@ -102,7 +102,7 @@ impl Worker {
                 tracing::warn!("{}: cannot record that the run failed: {also}", self.name);
             }
         }
-        metrics::counter!("evenkeel_runs_total", "job" => self.name.clone(), "status" => run.status.name())
+        metrics::counter!("evenkeel_runs_total", "reconciliation" => self.name.clone(), "status" => run.status.name())
             .increment(1);
         Ok((run, outcome?))
     }
@@ -158,9 +158,19 @@ impl Worker {
             .bind(holding_the_lease)
             .bind(evenkeel_store::Value::ago(Duration::from_secs(3600)));
         for row in abandoned.rows(&mut session).await? {
+            let (mut tx, occasion) = (session.begin().await?, row.get::<String>(1)?);
             let end = sql("UPDATE evenkeel_runs SET status = 'failed', error = 'it was interrupted, and changed nothing'
                            WHERE id = $1 AND status = 'running'");
-            end.bind(row.get::<i64>(0)?).execute(&mut session).await?;
+            if end.bind(row.get::<i64>(0)?).execute(&mut tx).await? > 0 {
+                let message = format!(
+                    "{}: a run was interrupted, and changed nothing",
+                    format!("{} {occasion}", self.name).trim_end()
+                );
+                Alert { kind: AlertKind::RunFailed, job: &self.name, occasion: &occasion, message }
+                    .raise(&mut tx)
+                    .await?;
+            }
+            tx.commit().await?;
         }
         Ok(())
     }
@@ -168,7 +178,13 @@ impl Worker {
     /// No later run covers an earlier period, so a row that was corrected by hand would stay open for ever.
     async fn sweep(&self, run: &Run) -> Result<Changes> {
         let mut changes = Changes::default();
-        if run.period.is_none() || (self.job.left.is_file() && self.job.right.is_file()) {
+        // Where keys recur, a side without periods has moved on, and says nothing about an old one.
+        let is_history = |feed: &Feed| feed.is_periodic() || !self.job.keys_recur;
+        let feeds = [&self.job.left, &self.job.right];
+        if run.period.is_none()
+            || feeds.iter().all(|feed| feed.is_file())
+            || !feeds.into_iter().all(is_history)
+        {
             return Ok(changes);
         }
         let open = sql(format!(

@@ -1,9 +1,11 @@
 //! The first half of a run: both sides are read whole, and nothing is stored yet.
 
+use std::time::Duration;
+
 use evenkeel_compare::{Comparison, Hand, Kind, Layout, Pair, Side, Summary, Value};
 use evenkeel_store::{Error, Result, sql};
 use futures_util::future::try_join;
-use jiff::{Timestamp, civil::DateTime};
+use jiff::{Timestamp, civil::DateTime, tz::Offset};
 
 use super::{
     Order, Stamp, files,
@@ -78,7 +80,7 @@ impl Worker {
                     hash,
                     Entry {
                         kind: None,
-                        near_cutoff: false,
+                        near: [false; 2],
                         key: &key.text,
                         evidence,
                         amount: "",
@@ -123,8 +125,8 @@ struct Writer<'a> {
     layout: &'a Layout,
     seed: u64,
     periods: [Option<&'a str>; 2],
-    /// From when on a row may have been booked in the next period by the other side.
-    window: Option<Timestamp>,
+    /// The period's bounds, and how near one a row must be for the other side to have it beyond.
+    window: Option<([Timestamp; 2], Duration)>,
     booked: Option<&'a str>,
     texts: [String; 4],
 }
@@ -139,7 +141,7 @@ impl<'a> Writer<'a> {
             seed: job_seed(name),
             periods: Hand::BOTH
                 .map(|hand| period.filter(|_| job.feed(hand).is_periodic()).map(|it| it.name.as_str())),
-            window: window.map(|period| period.end.timestamp().checked_sub(length).unwrap_or(Timestamp::MIN)),
+            window: window.map(|period| ([period.start.timestamp(), period.end.timestamp()], length)),
             booked: job
                 .booking_field()
                 .and_then(|(name, _)| layout.slot(name))
@@ -160,7 +162,12 @@ impl<'a> Writer<'a> {
 
     fn entry(&mut self, pair: Pair<'_>) -> Entry<'_> {
         let kind = pair.difference().map(|difference| difference.kind());
-        let near_cutoff = matches!(kind, Some(Kind::OnlyLeft | Kind::OnlyRight)) && self.is_near_cutoff(pair);
+        let may_be_split = match kind {
+            Some(Kind::OnlyLeft | Kind::OnlyRight) => true,
+            Some(Kind::Mismatch) => self.layout.summed.contains(&true),
+            _ => false,
+        };
+        let near = if may_be_split { self.nearness(pair) } else { [false; 2] };
         let stake = Stake::of(pair, self.layout);
         self.texts.iter_mut().for_each(String::clear);
         let [key, evidence, amount, currency] = &mut self.texts;
@@ -168,21 +175,37 @@ impl<'a> Writer<'a> {
         Evidence::write(pair, self.periods, evidence);
         stake.amount.map_or(Value::Null, Value::Number).write(amount);
         *currency = stake.currency;
-        Entry { kind, near_cutoff, key, evidence, amount, currency }
+        Entry { kind, near, key, evidence, amount, currency }
     }
 
-    fn is_near_cutoff(&self, pair: Pair<'_>) -> bool {
-        let Some(window) = self.window else { return false };
-        let row = || pair.row(Hand::Left).or_else(|| pair.row(Hand::Right));
-        let in_key = |field| pair.key().find(|(name, _)| *name == field).map(|(_, value)| value);
-        let time = match self.booked.and_then(|field| row()?.get(field).or_else(|| in_key(field))) {
-            Some(Value::Instant(time)) => Some(time),
-            Some(Value::Text(text)) if text.contains(':') => text
-                .parse()
-                .ok()
-                .or_else(|| self.job.timezone.to_timestamp(text.parse::<DateTime>().ok()?).ok()),
-            _ => None,
-        };
-        time.map_or(self.job.cutoff.is_some(), |time| time >= window)
+    fn nearness(&self, pair: Pair<'_>) -> [bool; 2] {
+        let Some((bounds, window)) = self.window else { return [false; 2] };
+        let in_job_zone = |time: DateTime| self.job.timezone.to_timestamp(time).ok();
+        let mut times = Vec::new();
+        for (hand, field) in Hand::BOTH.into_iter().filter_map(|hand| Some((hand, self.booked?))) {
+            let Some(row) = pair.row(hand) else { continue };
+            let in_key = || pair.key().find(|(name, _)| *name == field).map(|(_, value)| value);
+            match row.get(field).or_else(in_key) {
+                Some(Value::Instant(time)) => {
+                    // A time that named no zone was taken as UTC, and may as well be the job's.
+                    let zoneless =
+                        self.job.feed(hand).settings().is_none_or(|settings| settings.timezone.is_none());
+                    times.extend(
+                        [Some(time), in_job_zone(Offset::UTC.to_datetime(time)).filter(|_| zoneless)]
+                            .into_iter()
+                            .flatten(),
+                    );
+                }
+                Some(Value::Text(text)) if text.contains(':') => {
+                    times.extend(text.parse().ok().or_else(|| in_job_zone(text.parse().ok()?)))
+                }
+                _ => {}
+            }
+        }
+        match times[..] {
+            [] => [false, self.job.cutoff.is_some()],
+            _ => bounds
+                .map(|bound| times.iter().any(|time| time.duration_since(bound).unsigned_abs() <= window)),
+        }
     }
 }

@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Compensation, CompensationStatus as C, Discrepancy, DiscrepancyStatus as D, Json, Key, Stake,
+    Action, Compensation, CompensationStatus as C, Discrepancy, DiscrepancyStatus as D, Json, Key, Period,
+    Stake,
 };
 
 named! {
@@ -241,6 +242,12 @@ pub(crate) async fn latest(job: &str, period: &str, on: &mut impl Executor) -> R
     let select = Run::select().and("job = ?", Some(job)).and("period = ?", Some(period));
     let select = select.push("AND status = 'succeeded' AND record_key IS NULL ORDER BY id DESC LIMIT 1");
     Ok(Run::read(select, on).await?.pop())
+}
+
+/// Whether a period has been compared whole, after its end and on input that looked right.
+pub(crate) async fn is_settled(job: &str, period: &Period, on: &mut impl Executor) -> Result<bool> {
+    let latest = latest(job, &period.name, on).await?;
+    Ok(latest.is_some_and(|run| run.started_at >= period.end.timestamp() && run.report.breaker.is_none()))
 }
 
 /// What it takes to understand the evidence that a run gave.

@@ -22,7 +22,8 @@ const FILTER_BITS: usize = 1 << 24;
 pub(super) struct Entry<'a> {
     /// `None` if the sides agree.
     pub kind: Option<Kind>,
-    pub near_cutoff: bool,
+    /// Whether it was booked near the start of the period, and near its end.
+    pub near: [bool; 2],
     pub key: &'a str,
     pub evidence: &'a str,
     pub amount: &'a str,
@@ -69,7 +70,9 @@ impl Spool {
     }
 
     pub(super) fn add(&mut self, hash: i64, entry: Entry<'_>) -> Result<()> {
-        let tag = entry.kind.map_or(4, |kind| kind as u8) << 1 | u8::from(entry.near_cutoff);
+        let tag = entry.kind.map_or(4, |kind| kind as u8) << 2
+            | u8::from(entry.near[0]) << 1
+            | u8::from(entry.near[1]);
         self.append(hash, tag, &[entry.key, entry.evidence, entry.amount, entry.currency])
     }
 
@@ -141,17 +144,10 @@ fn read<'a>(bytes: &mut &'a [u8]) -> Option<(i64, Option<Entry<'a>>)> {
         let length = u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?);
         str::from_utf8(bytes.split_off(..length as usize)?).ok()
     };
-    let (kind, near_cutoff) = (Kind::ALL.get(usize::from(tag >> 1)).copied(), tag & 1 == 1);
+    let (kind, near) = (Kind::ALL.get(usize::from(tag >> 2)).copied(), [tag & 2 != 0, tag & 1 != 0]);
     Some((
         hash,
-        Some(Entry {
-            kind,
-            near_cutoff,
-            key: text()?,
-            evidence: text()?,
-            amount: text()?,
-            currency: text()?,
-        }),
+        Some(Entry { kind, near, key: text()?, evidence: text()?, amount: text()?, currency: text()? }),
     ))
 }
 
@@ -173,10 +169,10 @@ mod tests {
             .map(|number| number.wrapping_mul(0x1e37_79b9_7f4a_7c15))
             .chain([i64::MIN, i64::MAX]);
         let entry = |hash: i64| {
-            let (kind, near_cutoff) = (Kind::ALL.get(hash as usize % 5).copied(), hash % 3 == 0);
+            let (kind, near) = (Kind::ALL.get(hash as usize % 5).copied(), [hash % 3 == 0, hash % 11 == 0]);
             (hash % 7 != 0).then_some(Entry {
                 kind,
-                near_cutoff,
+                near,
                 key: "k",
                 evidence: &evidence,
                 amount: "",

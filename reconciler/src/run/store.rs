@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use evenkeel_compare::Summary;
+use evenkeel_compare::{Kind, Summary};
 use evenkeel_ops::AlertKind;
 use evenkeel_store::{Lease, Result, Value, sql};
 use jiff::Timestamp;
 
-use super::{Order, Report, Run, RunStatus, latest, merge::Merge, read::Reading};
+use super::{Order, Report, Run, RunStatus, is_settled, merge::Merge, read::Reading};
 use crate::{
     Discrepancy,
     book::{Book, Chore},
@@ -34,21 +34,24 @@ impl Worker {
         let mut book = Book::open(&mut session, &self.name).await?;
         let period = order.period.as_ref().map(|period| period.name.as_str());
         book.occasion = period.unwrap_or_default();
-        let mut next = order
-            .period
-            .as_ref()
-            .map(|period| self.job.calendar().after(period))
-            .transpose()?
-            .map(|it| it.name);
-        if latest(&self.name, next.as_deref().unwrap_or_default(), &mut book.tx).await?.is_some() {
-            next = None;
+        let other = sql(
+            "SELECT 1 FROM evenkeel_runs WHERE job = $1 AND period <> $2 AND status = 'succeeded' LIMIT 1",
+        );
+        let whole = [(&self.job.left, Kind::OnlyLeft), (&self.job.right, Kind::OnlyRight)]
+            .into_iter()
+            .find(|(feed, _)| !feed.is_periodic());
+        let mut expected = whole.map(|(_, kind)| kind).filter(|_| period.is_some());
+        if expected.is_some() && other.bind(&self.name).bind(period).optional(&mut book.tx).await?.is_none() {
+            expected = None;
         }
         let any_stored = sql("SELECT 1 FROM evenkeel_discrepancies WHERE job = $1 LIMIT 1").bind(&self.name);
         let mut merge = Merge {
             job: &self.job,
             layout: &layout,
-            look: Look { at: run.started_at, grace: self.job.grace, run: Some((run.id, period)) },
-            next,
+            look: Look { at: run.started_at, job: &self.job, run: Some((run.id, period)) },
+            neighbours: self.neighbours(order, &mut book).await?,
+            trusts_absence: !self.job.breaker.distrusts_absence(&summary),
+            expected,
             any_stored: any_stored.optional(&mut book.tx).await?.is_some(),
             dry_run: order.dry_run,
             hold: self.known_doubt(order, &summary, &mut book).await?,
@@ -72,7 +75,16 @@ impl Worker {
         if let Some(reason) = &breaker {
             self.trip(reason, order, &mut merge, &mut book).await?;
         }
-        let Summary { left, right, counts, totals, notes, .. } = summary;
+        let Summary { left, right, counts, totals, mut notes, .. } = summary;
+        if order.key.is_some() && left.rows + right.rows == 0 {
+            notes.push(format!(
+                "neither side has this key{}",
+                period.map(|period| format!(" in {period}")).unwrap_or_default()
+            ));
+        }
+        if expected.is_some() && counts.differences() > 0 {
+            notes.push("one side is read whole, so its rows of other periods differ too; a `query` with `period.start` and `period.end` leaves them out".into());
+        }
         let (changes, preview) = (book.changes, std::mem::take(&mut merge.preview));
         run.status = RunStatus::Succeeded;
         run.report = Report {
@@ -98,12 +110,19 @@ impl Worker {
                 .into_iter()
                 .map(|case| case.discrepancy)
                 .find(|it| it.key == key);
-        } else if let Some(period) = period {
-            let release = sql(
-                "UPDATE evenkeel_discrepancies SET awaits = NULL WHERE job = $1 AND status = 'waiting' AND awaits = $2",
-            );
-            if release.bind(&self.name).bind(period).patient().execute(&mut book.tx).await? > 0 {
-                Chore::Grace.queue(&self.name).add(&mut book.tx, &[String::new()], Duration::ZERO).await?;
+        } else if let Some(period) = period.filter(|_| run.report.breaker.is_none()) {
+            let release = sql("UPDATE evenkeel_discrepancies SET awaits = NULL, opens_at = {now + $3}
+                               WHERE job = $1 AND status = 'waiting' AND awaits = $2");
+            if release
+                .bind(&self.name)
+                .bind(period)
+                .bind(self.job.grace)
+                .patient()
+                .execute(&mut book.tx)
+                .await?
+                > 0
+            {
+                Chore::Grace.queue(&self.name).add(&mut book.tx, &[String::new()], self.job.grace).await?;
             }
         }
         run.finish(Some(&layout), &mut book.tx).await?;
@@ -112,6 +131,20 @@ impl Worker {
         }
         book.commit().await?;
         Ok(checked)
+    }
+
+    async fn neighbours(&self, order: &Order, book: &mut Book<'_>) -> Result<[Option<String>; 2]> {
+        let (Some(period), calendar) = (&order.period, self.job.calendar()) else { return Ok([None, None]) };
+        let (before, after) = (calendar.before(period)?, calendar.after(period)?);
+        // A job's first period has none before it to wait for, unless its settings say that the cut-off matters.
+        let tried =
+            sql("SELECT 1 FROM evenkeel_runs WHERE job = $1 AND period <= $2 AND period <> '' LIMIT 1")
+                .bind(&self.name)
+                .bind(&before.name);
+        let expected = self.job.cutoff.is_some() || tried.optional(&mut book.tx).await?.is_some();
+        let before =
+            (expected && !is_settled(&self.name, &before, &mut book.tx).await?).then_some(before.name);
+        Ok([before, (!is_settled(&self.name, &after, &mut book.tx).await?).then_some(after.name)])
     }
 
     /// What speaks against automatic compensations, whatever this run finds.
@@ -135,9 +168,10 @@ impl Worker {
             return Ok(None);
         }
         // Checking key after key must not get round the breaker.
-        let files = [(&self.job.left, &summary.left), (&self.job.right, &summary.right)];
-        if files.iter().any(|(feed, side)| feed.is_file() && side.rows + side.filtered == 0) {
-            return Ok(Some("the file is empty".into()));
+        let lacking =
+            [(&self.job.left, summary.counts.only_right), (&self.job.right, summary.counts.only_left)];
+        if lacking.iter().any(|(feed, missing)| feed.is_file() && *missing > 0) {
+            return Ok(Some("one record cannot show that the file is the right one, and whole".into()));
         }
         if summary.counts.differences() == 0 {
             return Ok(None);
@@ -153,7 +187,11 @@ impl Worker {
         if recent.get::<i64>(0)?.cast_unsigned() >= limit {
             return Ok(Some(format!("{limit} have run within the hour")));
         }
-        Ok(latest(&self.name, book.occasion, &mut book.tx).await?.and_then(|run| run.report.breaker))
+        let whole = Run::select()
+            .and("job = ?", Some(&self.name))
+            .and("period = ?", order.period.as_ref().map(|period| &period.name));
+        let whole = whole.push("AND status = 'succeeded' AND record_key IS NULL ORDER BY id DESC LIMIT 1");
+        Ok(Run::read(whole, &mut book.tx).await?.pop().and_then(|run| run.report.breaker))
     }
 
     /// Takes back the automatic compensations that the run gave before it knew better.

@@ -26,7 +26,7 @@ use std::{
 pub use claim::{Claim, Claimed, read};
 use filter::Filter;
 use jiff::Timestamp;
-pub use review::{Attempt, Decision, Entry, Selection, State, sweep};
+pub use review::{Attempt, Decision, Entry, Group, Selection, State, sweep};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{Executor, Insert, Record, Result, RetryPolicy, Tx, Value, sql};

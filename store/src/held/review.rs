@@ -90,6 +90,20 @@ pub struct Entry {
     pub due_at: Option<Timestamp>,
 }
 
+/// Messages that last failed with the same error.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Group {
+    /// The subscription or the consumer.
+    pub owner: String,
+    /// The error.
+    pub error: String,
+    /// How many.
+    pub count: i64,
+    /// When the first was enqueued.
+    pub oldest: Timestamp,
+}
+
 /// What a person decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision {
@@ -114,6 +128,8 @@ pub struct Selection<'a> {
     pub topic: Option<&'a str>,
     /// Its key.
     pub key: Option<&'a str>,
+    /// Its latest failure.
+    pub error: Option<&'a str>,
     /// Enqueued at this time or later.
     pub since: Option<Timestamp>,
     /// Enqueued before this time.
@@ -130,6 +146,7 @@ impl<'a> Selection<'a> {
             id: None,
             topic: None,
             key: None,
+            error: None,
             since: None,
             until: None,
         }
@@ -143,6 +160,7 @@ impl<'a> Selection<'a> {
             .and("id = ?", self.id)
             .and("topic = ?", self.topic)
             .and("message_key = ?", self.key.map(str::as_bytes))
+            .and("error = ?", self.error)
             .and("created_at >= ?", self.since)
             .and("created_at < ?", self.until)
     }
@@ -167,6 +185,18 @@ impl<'a> Selection<'a> {
         let counts =
             self.select("owner, state, count(*)").push("GROUP BY owner, state ORDER BY owner, state");
         counts.rows(on).await?.iter().map(|row| Ok((row.get(0)?, state(row, 1)?, row.get(2)?))).collect()
+    }
+
+    /// The most frequent errors, by owner.
+    pub async fn by_error(&self, on: &mut impl Executor, limit: usize) -> Result<Vec<Group>> {
+        let groups = self.select("owner, error, count(*), min(created_at)");
+        let groups = groups.push(&format!(
+            "AND error IS NOT NULL GROUP BY owner, error ORDER BY count(*) DESC, owner, error LIMIT {limit}"
+        ));
+        let group = |row: &Row| {
+            Ok(Group { owner: row.get(0)?, error: row.get(1)?, count: row.get(2)?, oldest: row.get(3)? })
+        };
+        groups.rows(on).await?.iter().map(group).collect()
     }
 
     /// Applies a decision, and counts the messages that it changed. One that is running is waited for.

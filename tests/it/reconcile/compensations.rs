@@ -242,7 +242,7 @@ async fn a_call_keeps_its_idempotency_key_backs_off_and_parks() {
     let (shop, provider) = (Merchant::on(Server::Postgres).await, Endpoint::start().await);
     let rule = format!(
         "[[rule]]\nname = 'refund'\nwhen = 'duplicate'\napprovals = 0\nmax_attempts = 3\nsettles = true\n\
-         http = {{ url = '{}/charges/{{key.id}}/refund?token=hunter2&in={{currency}}', headers = {{ Authorization = 'hunter2' }}, body = {{ amount = '{{amount}}' }} }}\n",
+         http = {{ url = '{}/charges/{{key.id}}/refund?token=hunter2&in={{currency}}', headers = {{ Authorization = 'hunter2' }}, body = {{ amount = '{{stake}}' }} }}\n",
         provider.url
     );
     let job = shop.reconciler("", &rule);
@@ -290,7 +290,7 @@ async fn a_call_keeps_its_idempotency_key_backs_off_and_parks() {
 #[tokio::test]
 async fn conditions_choose_the_rule_and_a_message_is_enqueued_once() {
     let shop = Merchant::on(Server::Postgres).await;
-    let small = "[[rule]]\nname = 'small'\nwhen = 'only_left'\nwhere = \"amount < 5 and left.currency = 'EUR'\"\napprovals = 0\npublish = 'refunds'\n";
+    let small = "[[rule]]\nname = 'small'\nwhen = 'only_left'\nwhere = \"stake < 5 and left.currency = 'EUR'\"\napprovals = 0\npublish = 'refunds'\n";
     let job = shop.reconciler("", &format!("{small}{REFUND}{}", automatic(CORRECT)));
     for payment in ["1 4.99 EUR 10:00", "2 5.00 EUR 10:00", "3 1.00 USD 10:00", "4 1.00 USD 10:00"] {
         shop.pay(0, payment).await;

@@ -5,9 +5,11 @@ mod approvals;
 mod commands;
 mod compensations;
 mod discrepancies;
+mod doubts;
 mod endpoint;
 mod model;
 mod periods;
+mod sources;
 mod three_days;
 
 use std::{fs, path::PathBuf};
@@ -183,7 +185,7 @@ impl Merchant {
         self.db.run(&format!("UPDATE evenkeel_due SET due_at = {past}, claimed_until = NULL")).await;
         self.db.run(&format!("UPDATE evenkeel_leases SET expires_at = {past}")).await;
         self.db
-            .run(&format!("UPDATE evenkeel_discrepancies SET opens_at = {past} WHERE status = 'waiting'"))
+            .run(&format!("UPDATE evenkeel_discrepancies SET opens_at = {past} WHERE status = 'waiting' AND awaits IS NULL"))
             .await;
     }
 

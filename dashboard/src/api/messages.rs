@@ -1,0 +1,262 @@
+//! The outbox and the dead letters.
+
+use evenkeel_consumer::{DeadLetterFilter, DeadLetters, Progress, State};
+use evenkeel_ops::{Act, Role};
+use evenkeel_outbox::{Filter, Messages, Status};
+use evenkeel_store::{Error, Result};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    operation::{Call, Operation},
+    param::{Param, boolean, one_of, paging, text, time},
+};
+
+/// The most of a payload that is given.
+const PAYLOAD_BYTES: usize = 1 << 20;
+pub(crate) const STATUSES: [&str; 6] = ["pending", "published", "scheduled", "held", "failed", "discarded"];
+const STATES: [&str; 4] = ["parked", "retrying", "held", "discarded"];
+
+fn matching() -> [Param; 5] {
+    [
+        text("topic", "Only this topic's"),
+        text("key", "Only this key's"),
+        text("error", "Only those that last failed with exactly this"),
+        time("since", "Only those enqueued from then on"),
+        time("until", "Only those enqueued before then"),
+    ]
+}
+
+pub(super) fn operations() -> Vec<Operation> {
+    let in_outbox =
+        || [one_of("status", "Only those with this status", STATUSES)].into_iter().chain(matching());
+    let set_aside = || {
+        [
+            text("consumer", "Only this consumer's"),
+            one_of("status", "By default, parked and retrying", STATES),
+        ]
+        .into_iter()
+        .chain(matching())
+    };
+    let change = |operation: Operation| {
+        let chosen = [
+            text("ids", "The messages to change").many(),
+            boolean("all", "Changes all that match, in place of `ids`"),
+            text("reason", "Why, for the audit log"),
+        ];
+        operation
+            .takes(chosen)
+            .returns("Count")
+            .says(|changed| format!("Messages changed: {}.", changed["count"]))
+    };
+    let post =
+        |path, summary, run| change(Operation::post(path, Role::Operator, summary, run)).takes(in_outbox());
+    let post_letters =
+        |path, summary, run| change(Operation::post(path, Role::Operator, summary, run)).takes(set_aside());
+    vec![
+        Operation::get("/messages", "Lists messages, newest first", list)
+            .takes(in_outbox())
+            .takes(paging())
+            .returns("Page Message"),
+        Operation::get(
+            "/messages/statuses",
+            "Looks several up. Those that are unknown are left out",
+            statuses,
+        )
+        .takes([text("id", "Their ids").many().required()])
+        .returns("[Message]"),
+        Operation::get("/messages/{id}", "Follows one from its enqueue to each consumer", follow)
+            .takes([text("id", "Its id").required()])
+            .returns("Journey"),
+        post(
+            "/messages/retry",
+            "Has the relay try failed messages now",
+            (|call| decide(call, "messages.retry")) as fn(_) -> _,
+        ),
+        post(
+            "/messages/discard",
+            "Gives up failed messages, or by id or status, held and scheduled ones",
+            |call| decide(call, "messages.discard"),
+        ),
+        post("/messages/replay", "Publishes messages again, with their ids", |call| {
+            decide(call, "messages.replay")
+        }),
+        Operation::get("/failures", "The most frequent errors of the relay and of the consumers", failures)
+            .returns("Failures"),
+        Operation::get("/dead-letters", "Lists what consumers have set aside, newest first", letters)
+            .takes(set_aside())
+            .takes(paging())
+            .returns("Page DeadLetter"),
+        post_letters(
+            "/dead-letters/retry",
+            "Has them handled now",
+            (|call| decide_letters(call, "dead_letters.retry")) as fn(_) -> _,
+        ),
+        post_letters("/dead-letters/discard", "Gives them up, so that those behind them go on", |call| {
+            decide_letters(call, "dead_letters.discard")
+        }),
+    ]
+}
+
+fn filter(call: &Call, id: Option<String>) -> Result<Filter> {
+    let (topic, key, error, status) = (
+        call.get("topic")?,
+        call.get("key")?,
+        call.get("error")?,
+        call.text("status").map(str::parse).transpose()?,
+    );
+    Ok(Filter { status, id, topic, key, error, since: call.get("since")?, until: call.get("until")? })
+}
+
+fn letter_filter(call: &Call, id: Option<String>) -> Result<DeadLetterFilter> {
+    let states = match State::ALL.into_iter().find(|state| Some(state.name()) == call.text("status")) {
+        Some(state) => vec![state],
+        None if id.is_some() => DeadLetterFilter::WAITING.into(),
+        None => vec![State::Parked, State::Retrying],
+    };
+    let (consumer, topic, key, error) =
+        (call.get("consumer")?, call.get("topic")?, call.get("key")?, call.get("error")?);
+    Ok(DeadLetterFilter {
+        states,
+        consumer,
+        id,
+        topic,
+        key,
+        error,
+        since: call.get("since")?,
+        until: call.get("until")?,
+    })
+}
+
+pub(crate) async fn list(call: Call) -> Result<Value> {
+    let (before, limit) = call.window()?;
+    call.page(
+        Messages::new(&call.dashboard.database).list(&filter(&call, None)?, before, limit).await?,
+        |message| message.seq,
+    )
+}
+
+pub(crate) async fn letters(call: Call) -> Result<Value> {
+    let (before, limit) = call.window()?;
+    call.page(
+        DeadLetters::new(&call.dashboard.consumers).list(&letter_filter(&call, None)?, before, limit).await?,
+        |letter| letter.place,
+    )
+}
+
+pub(crate) async fn statuses(call: Call) -> Result<Value> {
+    let (messages, mut found) = (Messages::new(&call.dashboard.database), Vec::new());
+    for id in call.get::<Vec<String>>("id")? {
+        found.extend(messages.get(&id).await?);
+    }
+    Ok(json!(found))
+}
+
+pub(crate) async fn failures(Call { dashboard, .. }: Call) -> Result<Value> {
+    let relay = Messages::new(&dashboard.database).failures(50).await?;
+    Ok(json!({ "relay": relay, "consumers": DeadLetters::new(&dashboard.consumers).failures(50).await? }))
+}
+
+/// A message from another service's outbox is known only to the consumers here, and has no `status`.
+pub(crate) async fn follow(call: Call) -> Result<Value> {
+    let (id, messages) = (call.get::<String>("id")?, Messages::new(&call.dashboard.database));
+    let message = messages.get(&id).await?;
+    let consumers = Progress::new(&call.dashboard.consumers)
+        .follow(&id, message.as_ref().map(|it| it.topic.as_str()))
+        .await?;
+    let mut journey = match (&message, consumers.iter().find_map(|it| it.set_aside.as_ref())) {
+        (Some(message), _) => {
+            let (mut journey, contents) = (json!(message), messages.contents(message).await?);
+            if let Some(record) = contents.iter().next() {
+                journey["headers"] = record
+                    .headers
+                    .and_then(|text| serde_json::from_str(text).ok())
+                    .filter(Value::is_object)
+                    .into();
+                show_payload(record.payload, &call, &mut journey);
+            }
+            journey
+        }
+        (None, Some(letter)) => {
+            let received = DeadLetters::new(&call.dashboard.consumers).message(letter).await?;
+            let headers: Map<_, _> = received
+                .headers()
+                .map(|(name, value)| (name.into(), json!(value.map(String::from_utf8_lossy))))
+                .collect();
+            let mut journey = json!({ "id": id, "topic": letter.topic, "key": letter.key, "created_at": letter.created_at, "headers": headers });
+            show_payload(received.payload(), &call, &mut journey);
+            journey
+        }
+        (None, None) if consumers.is_empty() => {
+            return Err(Error::Missing(format!(
+                "no message has the id {id:.100?}: it was never committed, or retention has removed it"
+            )));
+        }
+        (None, None) => json!({ "id": id }),
+    };
+    journey["consumers"] = json!(consumers);
+    Ok(journey)
+}
+
+fn show_payload(payload: Option<&[u8]>, call: &Call, journey: &mut Value) {
+    journey["payload_bytes"] = json!(payload.map(<[u8]>::len));
+    match payload.filter(|bytes| bytes.len() <= PAYLOAD_BYTES).map(|bytes| (bytes, str::from_utf8(bytes))) {
+        Some((_, Ok(text))) => journey["payload"] = text.into(),
+        // No field could be found in it and hidden.
+        Some((bytes, Err(_))) if !call.dashboard.mask.is_on() => {
+            journey["payload_hex"] = hex::encode(bytes).into()
+        }
+        _ => {}
+    }
+}
+
+/// Each id, or one `None` for all that match. A forgotten parameter must not mean everything.
+fn chosen(call: &Call) -> Result<Vec<Option<String>>> {
+    match (call.get::<Option<Vec<_>>>("ids")?, call.get("all")?) {
+        (_, Some(true)) if call.input.contains_key("ids") => {
+            Err(Error::Invalid("give `ids` or `all`, not both".into()))
+        }
+        (_, Some(true)) => Ok(vec![None]),
+        (Some(ids), _) => Ok(ids),
+        (None, _) => {
+            Err(Error::Invalid("select some messages: give `ids`, or `all` for all that match".into()))
+        }
+    }
+}
+
+async fn decide(call: Call, action: &'static str) -> Result<Value> {
+    let (messages, mut count) = (Messages::new(&call.dashboard.database), 0);
+    for id in chosen(&call)? {
+        let mut filter = filter(&call, id)?;
+        // The messages that wait behind a failure are sound, and nobody means to lose them unless they say so.
+        filter.status =
+            filter.status.or((filter.id.is_none() && action == "messages.discard").then_some(Status::Failed));
+        let change = async {
+            match action {
+                "messages.retry" => messages.retry(&filter).await,
+                "messages.discard" => messages.discard(&filter).await,
+                _ => messages.replay(&filter).await,
+            }
+        };
+        let act =
+            Act::on_messages(&call.user, action, filter.id.as_deref(), &filter).reason(call.text("reason"));
+        count += act.around(&call.dashboard.database, change).await?;
+    }
+    Ok(json!({ "count": count }))
+}
+
+async fn decide_letters(call: Call, action: &'static str) -> Result<Value> {
+    let (letters, discard, mut count) =
+        (DeadLetters::new(&call.dashboard.consumers), action == "dead_letters.discard", 0);
+    if discard && call.input.contains_key("ids") && call.text("consumer").is_none() {
+        return Err(Error::Invalid("several consumers may hold one message, so name the `consumer`".into()));
+    }
+    for id in chosen(&call)? {
+        let filter = letter_filter(&call, id)?;
+        let change =
+            async { if discard { letters.discard(&filter).await } else { letters.retry(&filter).await } };
+        let act =
+            Act::on_messages(&call.user, action, filter.id.as_deref(), &filter).reason(call.text("reason"));
+        count += act.around(&call.dashboard.database, change).await?;
+    }
+    Ok(json!({ "count": count }))
+}

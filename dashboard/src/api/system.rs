@@ -1,0 +1,103 @@
+//! The state of it all, the processes, and pausing.
+
+use evenkeel_consumer::Progress;
+use evenkeel_ops::{Act, Instance, RaisedAlert, Role};
+use evenkeel_outbox::Messages;
+use evenkeel_store::{Error, Pause, Result};
+use serde_json::{Value, json};
+
+use crate::{
+    operation::{Call, Operation},
+    param::{integer, text},
+};
+
+pub(super) fn operations() -> Vec<Operation> {
+    let service = || {
+        [
+            text("service", "Its name, such as relay:default or consumer:billing").required(),
+            text("reason", "Why, for the audit log"),
+        ]
+    };
+    vec![
+        Operation::get("/status", "Backlogs, ages, leaders and open amounts", status).returns("Status"),
+        Operation::get("/history", "The measures over time", history)
+            .takes([integer("hours", "Up to 168. The default is 24")])
+            .returns("[Point]"),
+        Operation::get("/alerts", "The latest alerts", alerts).returns("[Alert]"),
+        Operation::get("/instances", "The processes that are running", instances).returns("[Instance]"),
+        Operation::get("/services", "The relays and consumers", services).returns("[Service]"),
+        Operation::post(
+            "/services/pause",
+            Role::Operator,
+            "Pauses a relay or a consumer in every process",
+            |call| switch(call, true),
+        )
+        .takes(service())
+        .says(|_| "Paused. It finishes what it has in hand, and nothing is lost.".into()),
+        Operation::post("/services/resume", Role::Operator, "Resumes one", |call| switch(call, false))
+            .takes(service())
+            .says(|_| "Resumed.".into()),
+    ]
+}
+
+pub(crate) async fn status(call: Call) -> Result<Value> {
+    Ok(json!(call.dashboard.measures().await?))
+}
+
+async fn history(call: Call) -> Result<Value> {
+    let points = call.dashboard.history(call.get::<Option<_>>("hours")?.unwrap_or(24)).await?;
+    Ok(points.into_iter().filter_map(|(at, point)| Some(json!({ "at": at, "highest": point? }))).collect())
+}
+
+pub(crate) async fn alerts(call: Call) -> Result<Value> {
+    Ok(json!(RaisedAlert::recent(&call.dashboard.database, 50).await?))
+}
+
+pub(crate) async fn instances(call: Call) -> Result<Value> {
+    Ok(json!(Instance::all(&call.dashboard.database).await?))
+}
+
+pub(crate) async fn services(Call { dashboard, .. }: Call) -> Result<Value> {
+    let (measures, mut services) = (dashboard.measures().await?, Vec::new());
+    let mut add = |name: String, reads: String, pausable: bool, lag: Option<&i64>| {
+        let paused = measures.paused.iter().find(|pause| pause.service == name);
+        let leader = measures.leaders.iter().find(|leader| leader.lease == name).map(|leader| &leader.holder);
+        services.push(json!({ "name": name, "about": reads, "pausable": pausable, "paused": paused, "leader": leader, "lag": lag }));
+    };
+    for (name, publisher) in Messages::new(&dashboard.database).subscriptions().await? {
+        let about = if publisher == "local" {
+            "hands messages to local consumers".into()
+        } else {
+            format!("publishes to {publisher}")
+        };
+        add(format!("relay:{name}"), about, true, Some(&measures.outbox.pending));
+    }
+    for position in Progress::new(&dashboard.consumers).positions().await? {
+        let (on_kafka, topics) = (!position.topics.is_empty(), Vec::from_iter(position.topics).join(", "));
+        let about =
+            if on_kafka { format!("reads {topics}") } else { "runs and pauses with its relay".into() };
+        add(format!("consumer:{}", position.consumer), about, on_kafka, measures.lag.get(&position.consumer));
+    }
+    Ok(services.into())
+}
+
+async fn switch(call: Call, pause: bool) -> Result<Value> {
+    let (service, known) = (call.get::<String>("service")?, services(call.clone()).await?);
+    if !known
+        .as_array()
+        .into_iter()
+        .flatten()
+        .any(|known| known["name"] == service && known["pausable"] == true)
+    {
+        return Err(Error::Missing(format!("there is no service {service:.100?} that can be paused")));
+    }
+    let Call { dashboard, user, .. } = &call;
+    let act = Act::new(user, if pause { "service.pause" } else { "service.resume" }, &service)
+        .reason(call.text("reason"));
+    // The consumers may have a database of their own, so the entry comes first.
+    act.after(json!({ "paused": pause })).record(&mut dashboard.database.session().await?).await?;
+    let database = if service.starts_with("consumer:") { &dashboard.consumers } else { &dashboard.database };
+    Ok(
+        json!({ "changed": Pause::set(&mut database.session().await?, &service, pause.then(|| user.name())).await? }),
+    )
+}

@@ -1,0 +1,119 @@
+//! The dashboard's settings, and its router.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use axum::{Router, http::request::Parts, middleware::map_response};
+use evenkeel_ops::{Role, User, Users};
+use evenkeel_reconciler::Reconciler;
+use evenkeel_store::Database;
+use tokio::sync::Semaphore;
+
+use crate::{api, mask::Mask, pages, reply};
+
+/// Each may take a connection to the database, which a flood of requests must not use up.
+const REQUESTS_AT_ONCE: usize = 12;
+
+type Login = dyn Fn(&Parts) -> Option<User> + Send + Sync;
+
+/// The pages and the API for one database. Cheap to clone.
+#[derive(Clone)]
+#[must_use]
+pub struct Dashboard {
+    pub(crate) database: Database,
+    pub(crate) consumers: Database,
+    pub(crate) reconciler: Reconciler,
+    #[cfg(feature = "kafka")]
+    pub(crate) kafka: Option<evenkeel_outbox::Kafka>,
+    pub(crate) mask: Mask,
+    pub(crate) login: Option<Arc<Login>>,
+    pub(crate) session: Duration,
+    pub(crate) https: bool,
+    pub(crate) turns: Arc<Semaphore>,
+}
+
+/// A route that needs a user.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Route {
+    /// `GET` or `POST`.
+    pub method: &'static str,
+    /// Its path, with `{name}` for each parameter.
+    pub path: String,
+    /// The least role that it needs.
+    pub role: Role,
+}
+
+impl Dashboard {
+    /// One for the reconciler's database and jobs. A reconciler with no jobs will do.
+    pub fn new(reconciler: Reconciler) -> Self {
+        Self {
+            database: reconciler.database().clone(),
+            consumers: reconciler.database().clone(),
+            reconciler,
+            #[cfg(feature = "kafka")]
+            kafka: None,
+            mask: Mask::default(),
+            login: None,
+            session: Duration::from_secs(12 * 3600),
+            https: false,
+            turns: Semaphore::new(REQUESTS_AT_ONCE).into(),
+        }
+    }
+
+    /// Shows the consumers of this database, if they do not share the outbox's.
+    pub fn consumers_in(self, database: impl Into<Database>) -> Self {
+        Self { consumers: database.into(), ..self }
+    }
+
+    /// Asks these brokers for the consumers' lag.
+    #[cfg(feature = "kafka")]
+    pub fn kafka(self, kafka: evenkeel_outbox::Kafka) -> Self {
+        Self { kafka: Some(kafka), ..self }
+    }
+
+    /// Hides the values of fields, headers and payload members with these names, from every role.
+    pub fn mask<S: AsRef<str>>(self, names: impl IntoIterator<Item = S>) -> Self {
+        Self { mask: Mask::new(names), ..self }
+    }
+
+    /// Takes a page's user from your own login, in place of the sign-in page. The API still takes tokens.
+    pub fn login(self, user: impl Fn(&Parts) -> Option<User> + Send + Sync + 'static) -> Self {
+        Self { login: Some(Arc::new(user)), ..self }
+    }
+
+    /// How long a sign-in lasts. The default is 12 hours.
+    pub fn session(self, session: Duration) -> Self {
+        Self { session, ..self }
+    }
+
+    /// Marks cookies `Secure` even where no `X-Forwarded-Proto` says that the browser speaks HTTPS.
+    pub fn https(self, https: bool) -> Self {
+        Self { https, ..self }
+    }
+
+    /// The router. It can be nested under any path.
+    pub fn router<S: Clone + Send + Sync + 'static>(&self) -> Router<S> {
+        api::router().merge(pages::router(self)).layer(map_response(reply::harden)).with_state(self.clone())
+    }
+
+    /// Every route that needs a user, for a review of who may do what.
+    pub fn routes() -> Vec<Route> {
+        let route = |prefix: &str, it: &crate::operation::Operation| Route {
+            method: it.method,
+            path: format!("{prefix}{}", it.path),
+            role: it.role,
+        };
+        let api = api::OPERATIONS.iter().map(|it| route(api::PREFIX, it));
+        api.chain(pages::operations().map(|(prefix, it)| route(prefix, it))).collect()
+    }
+
+    pub(crate) fn users(&self) -> Users {
+        Users::new(&self.database)
+    }
+}
+
+impl fmt::Debug for Dashboard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Dashboard").field("database", &self.database).finish_non_exhaustive()
+    }
+}
