@@ -109,7 +109,7 @@ impl Param {
     }
 }
 
-/// Checks what was given. A null, or the empty text of a field that was left blank, is as if it was not.
+/// Checks what was given. A null is as if it was not. An empty filter must not come to mean everything.
 pub(crate) fn check(params: &[Param], given: Vec<(String, Value)>) -> Result<Map<String, Value>> {
     let mut input = Map::new();
     for (name, value) in given {
@@ -117,8 +117,11 @@ pub(crate) fn check(params: &[Param], given: Vec<(String, Value)>) -> Result<Map
             let names: Vec<_> = params.iter().map(|param| param.name).collect();
             Error::Invalid(format!("{name:.60?} is not a parameter here; there are: {}", names.join(", ")))
         })?;
-        if value.is_null() || value == "" {
+        if value.is_null() {
             continue;
+        }
+        if value == "" {
+            return Err(Error::Invalid(format!("`{name}` is empty; give a value, or leave it out")));
         }
         if !param.many {
             if input.insert(name, param.read(&value)?).is_some() {
@@ -139,6 +142,10 @@ pub(crate) fn check(params: &[Param], given: Vec<(String, Value)>) -> Result<Map
     }
 }
 
+/// A query or a form, without the fields that were left blank.
 pub(crate) fn urlencoded(bytes: &[u8]) -> Vec<(String, Value)> {
-    url::form_urlencoded::parse(bytes).map(|(name, value)| (name.into(), value.into())).collect()
+    url::form_urlencoded::parse(bytes)
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
 }

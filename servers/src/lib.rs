@@ -17,6 +17,7 @@
 //! A test that does not disturb its server uses one of the [`shared`] ones instead.
 
 mod certificate;
+mod chromium;
 mod command;
 mod daemon;
 pub mod install;
@@ -30,6 +31,7 @@ mod proxy;
 mod scratch;
 pub mod shared;
 
+pub use chromium::Chromium;
 pub use command::Run;
 pub use daemon::Daemon;
 pub use kafka::Kafka;

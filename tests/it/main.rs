@@ -36,6 +36,7 @@ macro_rules! on_every_rig {
 mod chaos;
 mod commands;
 mod compare;
+mod dashboard;
 mod delivery;
 mod enqueue;
 mod failures;
@@ -51,3 +52,4 @@ mod retention;
 mod rig;
 mod schema;
 mod security;
+mod trace_context;

@@ -96,12 +96,20 @@ impl Process {
         peak.trim().trim_end_matches(" kB").parse::<u64>().unwrap() / 1024
     }
 
-    /// The status and body of a page, from a process that was given `--listen`.
-    pub async fn get(&self, path: &str) -> (u16, String) {
-        let address =
+    async fn address(&self) -> String {
+        let logged =
             async || Some(self.log().rsplit_once("listening on http://")?.1.split_once('\n')?.0.to_owned());
-        let (address, request) =
-            (until_some("it listens", address).await, format!("GET {path} HTTP/1.0\r\n\r\n"));
+        until_some("it listens", logged).await
+    }
+
+    /// Where a process that was given `--listen` answers.
+    pub async fn url(&self) -> String {
+        format!("http://{}", self.address().await)
+    }
+
+    /// The status and body of one of its pages.
+    pub async fn get(&self, path: &str) -> (u16, String) {
+        let (address, request) = (self.address().await, format!("GET {path} HTTP/1.0\r\n\r\n"));
         let ask = move || {
             let (mut stream, mut answer) = (TcpStream::connect(address)?, String::new());
             stream.write_all(request.as_bytes())?;

@@ -142,10 +142,8 @@ impl Visit {
         if notice.is_some() {
             self.set_cookie(NOTICE, "", None);
         }
-        let query: Map<_, _> = param::urlencoded(self.parts.uri.query().unwrap_or_default().as_bytes())
-            .into_iter()
-            .filter(|(_, value)| value != "")
-            .collect();
+        let query: Map<_, _> =
+            param::urlencoded(self.parts.uri.query().unwrap_or_default().as_bytes()).into_iter().collect();
         let may: Vec<_> = evenkeel_ops::Role::ALL
             .iter()
             .filter(|role| self.user.as_ref().is_some_and(|user| user.role() >= **role))

@@ -18,7 +18,7 @@ async fn a_refund_is_not_repeated_when_another_field_catches_up_or_a_bill_flaps(
             &shop
                 .config("", PAY_BACK)
                 .replace("currency = 'text'", "paid_at = 'text'")
-                .replace("paid_at FROM", "paid_at || '' AS paid_at FROM"),
+                .replace("paid_at FROM", "trim(paid_at) AS paid_at FROM"),
         )
         .unwrap();
     shop.pay(0, "1 9.00 EUR 10:00").await;

@@ -2,7 +2,7 @@
 
 mod alerts;
 mod approvals;
-mod commands;
+pub(crate) mod commands;
 mod compensations;
 mod discrepancies;
 mod doubts;
