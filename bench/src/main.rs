@@ -2,6 +2,7 @@
 
 mod compare;
 mod delivery;
+mod reconcile;
 mod report;
 
 use anyhow::Result;
@@ -13,6 +14,10 @@ use clap::Parser;
 enum Benchmark {
     /// The outbox, the relay and the consumer, against Debezium and the usual consumer loop
     Delivery(delivery::Options),
+    /// `evenkeel reconcile`, against the bare comparison
+    Reconcile(reconcile::Options),
+    /// The dashboard's pages, over a large database
+    Dashboard(reconcile::pages::Options),
     /// `evenkeel diff`, against DuckDB and reladiff
     Compare(compare::Options),
 }
@@ -20,6 +25,8 @@ enum Benchmark {
 fn main() -> Result<()> {
     match Benchmark::parse() {
         Benchmark::Delivery(options) => delivery::run(options),
+        Benchmark::Reconcile(options) => reconcile::run(options),
+        Benchmark::Dashboard(options) => reconcile::pages::run(options),
         Benchmark::Compare(options) => compare::run(options),
     }
 }

@@ -136,7 +136,11 @@ async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
 }
 
 fn start_logging(command: &Command) {
-    let default = if matches!(command, Command::Demo(_)) { "warn,sqlx=error" } else { "info,sqlx=error,tokio_cron_scheduler=warn" };
+    let default = if matches!(command, Command::Demo(_)) {
+        "warn,sqlx=error"
+    } else {
+        "info,sqlx=error,tokio_cron_scheduler=warn"
+    };
     let levels = std::env::var("RUST_LOG").ok().and_then(|levels| levels.parse::<Targets>().ok());
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
     tracing_subscriber::registry().with(lines).with(levels.or_else(|| default.parse().ok())).init();

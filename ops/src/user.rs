@@ -36,7 +36,7 @@ impl User {
 
     /// Whoever runs a command with the database's own password. They may do everything but decide about money.
     pub fn shell() -> Self {
-        let login = ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok());
+        let login = std::env::var("SUDO_USER").ok().or_else(|| whoami::username().ok());
         Self { name: format!("{SHELL}{:.100}", login.as_deref().unwrap_or("unknown")), role: Role::Admin }
     }
 

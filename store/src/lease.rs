@@ -20,7 +20,7 @@ use crate::{Cause, Database, Error, Result, Tx, sql};
 
 /// A name for one instance of a service, unlike that of any other.
 pub fn holder_name() -> String {
-    let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "process".into());
+    let host = whoami::hostname().unwrap_or_else(|_| "process".into());
     // `RandomState` is seeded by the system, so containers that start alike still differ.
     let unique = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
     format!("{host:.100}/{}/{unique:016x}", std::process::id())

@@ -11,7 +11,7 @@ pub(super) const COLUMNS: &str = "id,customer,amount,currency,status,created_at"
 
 /// One side's rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Data {
+pub(crate) struct Data {
     pub rows: u64,
     pub version: Version,
     /// Whether the key is 32 hexadecimal digits instead of an integer.
@@ -19,7 +19,7 @@ pub(super) struct Data {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Version {
+pub(crate) enum Version {
     Left,
     /// The left with a few rows lacking, added or changed.
     Right,
@@ -32,7 +32,7 @@ pub(super) enum Version {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Layout {
+pub(crate) enum Layout {
     Csv,
     Quoted,
     Gzip,
@@ -56,7 +56,7 @@ impl Data {
     }
 
     /// The keys on which it differs from the left.
-    pub(super) fn differing_keys(self) -> impl Iterator<Item = String> {
+    pub(crate) fn differing_keys(self) -> impl Iterator<Item = String> {
         let differs = move |number: &u64| self.version == Version::Raised || self.fault(*number).is_some();
         (0..self.rows).filter(differs).map(move |number| self.key(number))
     }

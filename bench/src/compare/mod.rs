@@ -12,7 +12,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
-use self::stage::Stage;
+pub(crate) use self::{
+    data::{Data, Layout, Version},
+    stage::{Place, Stage},
+};
 use crate::report::{Table, rounded};
 
 #[derive(clap::Args)]

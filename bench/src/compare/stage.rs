@@ -17,14 +17,14 @@ use super::data::{Data, Layout};
 const PEERS: [&str; 2] = ["duckdb-cli==2.0.1", "reladiff[postgresql]==0.6.0"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Place {
+pub(crate) enum Place {
     File(Layout),
     Postgres,
     MySql,
     Sqlite,
 }
 
-pub(super) struct Stage {
+pub(crate) struct Stage {
     pub folder: PathBuf,
     postgres: Option<Postgres>,
     mysql: Option<MySql>,
@@ -32,7 +32,7 @@ pub(super) struct Stage {
 }
 
 impl Stage {
-    pub(super) fn new(folder: Option<PathBuf>) -> Result<Self> {
+    pub(crate) fn new(folder: Option<PathBuf>) -> Result<Self> {
         let scratch = Scratch::new("compare")?;
         let folder = std::path::absolute(folder.unwrap_or_else(|| scratch.path().to_owned()))?;
         fs::create_dir_all(&folder)?;
@@ -58,7 +58,7 @@ impl Stage {
     }
 
     /// The name of a file in the folder, or the URL of a database whose table `payments` holds the rows.
-    pub(super) async fn put(&mut self, data: Data, place: Place) -> Result<String> {
+    pub(crate) async fn put(&mut self, data: Data, place: Place) -> Result<String> {
         match place {
             Place::File(layout) => self.file(data, layout),
             Place::Postgres => {

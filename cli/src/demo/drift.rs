@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use evenkeel_compare::Settings;
 use evenkeel_reconciler::{
-    Approvals, Feed, Hand, Job, Kind, Limit, Matching, Reconciler, Remedy, Rule, Tier, Type,
+    Approvals, Hand, Job, Kind, Limit, Matching, Reconciler, Remedy, Rule, Tier, Type,
 };
-use evenkeel_store::sql;
+use evenkeel_store::{DatabaseUrl, sql};
 
 use super::shop::{INVOICES, ORDERS, Shop, amount};
 
@@ -30,8 +31,13 @@ pub(super) fn reconciler(shop: &Shop, orders: u64, grace: Duration) -> Result<Re
         .field("customer", Type::Text)
         .field("amount", Type::Decimal)
         .field("currency", Type::Text);
-    let sides =
-        (Feed::table(shop.orders_url.clone(), ORDERS), Feed::table(shop.billing_url.clone(), INVOICES));
+    let side = |url: &DatabaseUrl, table: &str, label: &str| Settings {
+        database: Some(url.clone()),
+        table: Some(table.into()),
+        label: Some(label.into()),
+        ..Settings::default()
+    };
+    let sides = (side(&shop.orders_url, ORDERS, "Orders"), side(&shop.billing_url, INVOICES, "Invoices"));
     let mut job = Job::new(sides.0, sides.1, matching).scheduled("* * * * *", "UTC")?.grace(grace).rule(rule);
     // In a shop of two orders, the drift is everything.
     job.breaker.on = orders > DRIFT.len() as u64;

@@ -17,6 +17,9 @@ use crate::{
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// What people call this side, such as `Our books`.
+    pub label: Option<String>,
+
     /// The database that holds `table` or answers `query`.
     pub database: Option<DatabaseUrl>,
     /// A table or view, as `name` or `schema.name`.

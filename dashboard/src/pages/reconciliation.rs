@@ -1,7 +1,7 @@
 //! Approvals, discrepancies, jobs and runs.
 
 use evenkeel_ops::Role;
-use evenkeel_reconciler::{Compensation, CompensationFilter, CompensationStatus, Dossier};
+use evenkeel_reconciler::{Compensation, CompensationFilter, CompensationStatus, Dossier, Feed};
 use evenkeel_store::{Error, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ use crate::{
 
 /// The aging report's columns, each with the days that it starts at and ends before.
 const AGES: [(&str, i64, i64); 4] =
-    [("Today", 0, 1), ("1 to 6 days", 1, 7), ("7 to 29 days", 7, 30), ("30 days and more", 30, i64::MAX)];
+    [("Today", 0, 1), ("1 to 6 days", 1, 7), ("7 to 29 days", 7, 30), ("30+ days", 30, i64::MAX)];
 
 pub(super) fn pages() -> Vec<Operation> {
     let id = || [integer("id", "Its number").required()];
@@ -66,10 +66,8 @@ async fn with_discrepancies(call: &Call, compensations: &[Compensation]) -> Resu
 
 fn sides(call: &Call, job: &str) -> Value {
     let known = call.dashboard.reconciler.jobs().find(|(name, _)| *name == job);
-    known.map_or_else(
-        || json!({}),
-        |(_, job)| json!({ "left": job.left.to_string(), "right": job.right.to_string() }),
-    )
+    let name = |feed: &Feed| feed.label().map(String::from);
+    known.map_or_else(|| json!({}), |(_, job)| json!({ "left": name(&job.left), "right": name(&job.right) }))
 }
 
 async fn approvals(mut call: Call) -> Result<Value> {

@@ -73,6 +73,11 @@ impl Feed {
         Self(Origin::ByPeriod(Arc::new(move |period| Side::custom(source(period), Settings::default()))))
     }
 
+    /// What people call it, if its settings say.
+    pub fn label(&self) -> Option<&str> {
+        self.settings()?.label.as_deref()
+    }
+
     pub(crate) fn settings(&self) -> Option<&Settings> {
         if let Origin::Settings(settings) = &self.0 { Some(settings) } else { None }
     }
