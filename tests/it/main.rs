@@ -37,6 +37,7 @@ mod chaos;
 mod commands;
 mod compare;
 mod delivery;
+mod durability;
 mod enqueue;
 mod failures;
 mod guards;

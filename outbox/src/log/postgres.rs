@@ -7,13 +7,15 @@
 //!
 //! An open transaction thus holds up nothing, and a row that was committed before another was written comes first.
 //!
+//! No message may outlive its transaction, so a mark is made durable before its rows are handed on.
+//!
 //! After a restore from a dump, the stored transaction ids mean nothing to the new cluster. The reader then sends
 //! every row that the old marks had not passed, in `seq` order, and raises a *floor* below which ids are never
 //! looked at again.
 
 use std::time::Duration;
 
-use evenkeel_store::{Dialect, Error, Result, Session, Sql, Tx, Value, sql};
+use evenkeel_store::{Cause, Dialect, Error, Result, Session, Sql, Tx, Value, sql};
 
 use super::{Page, columns};
 
@@ -28,6 +30,11 @@ pub(super) const FIRST_UNPASSED: &str = "
     FROM evenkeel_subscriptions s";
 
 const LAST_SEQ: &str = "coalesce(pg_sequence_last_value('evenkeel_outbox_seq'), 0)";
+
+/// Whether all that a statement sees is durable already. It mostly is: a commit shows only once it is on disk,
+/// unless its writer asked not to wait.
+const ALL_FLUSHED: &str = "current_setting('synchronous_standby_names') = ''
+                           AND pg_current_wal_insert_lsn() <= pg_current_wal_flush_lsn()";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Mark {
@@ -54,6 +61,25 @@ pub(super) struct Progress {
     seen: String,
     /// After a restore, the last `seq` that may belong to the old cluster.
     restored_until: Option<i64>,
+    /// Set if the server refuses to show its WAL positions, as a managed one may.
+    wal_hidden: bool,
+}
+
+impl Progress {
+    /// A mark of the present, and whether it is known to be durable.
+    async fn mark(&mut self, session: &mut Session) -> Result<(Mark, bool)> {
+        loop {
+            let flushed = if self.wal_hidden { "FALSE" } else { ALL_FLUSHED };
+            let now = sql(format!("SELECT pg_current_snapshot()::text, {LAST_SEQ}, ({flushed})::int"));
+            match now.row(session).await {
+                Ok(row) => {
+                    return Ok((Mark { snapshot: row.get(0)?, seq: row.get(1)? }, row.get::<i64>(2)? == 1));
+                }
+                Err(error) if error.cause() != Cause::Outage && !self.wal_hidden => self.wal_hidden = true,
+                Err(error) => return Err(error),
+            }
+        }
+    }
 }
 
 impl Position {
@@ -110,9 +136,10 @@ impl Position {
                 return Ok(());
             }
         }
+        let mut durable = false;
         if self.open == self.done {
-            let row = sql(format!("SELECT pg_current_snapshot()::text, {LAST_SEQ}")).row(session).await?;
-            let mark = Mark { snapshot: row.get(0)?, seq: row.get(1)? };
+            let mark;
+            (mark, durable) = progress.mark(session).await?;
             if mark.snapshot == progress.seen {
                 return Ok(());
             }
@@ -125,11 +152,13 @@ impl Position {
             unlisted => {
                 let late = self.late_transactions(&mut tx).await?;
                 if late.is_empty() && self.open.seq == self.done.seq {
-                    // Only other tables were written. This mark is not durable, so the old one stays.
+                    // Only other tables were written. This mark may not be durable, so the old one stays.
                     self.open = self.done.clone();
                     return tx.commit().await;
                 }
-                make_durable(&mut tx).await?;
+                if !durable {
+                    make_durable(&mut tx).await?;
+                }
                 unlisted.insert(late)
             }
         };
