@@ -1,16 +1,16 @@
--- A ULID: the millisecond, the microsecond within it, and 48 random bits.
--- The sum spreads the millisecond from five bits a digit to six, so that base64 does the rest.
+-- A ULID: the millisecond, and 64 random bits. `gen_random_uuid` would cost as much as all the rest.
+-- The microsecond and the process are mixed in, since a writer may have seeded `random`.
 CREATE FUNCTION evenkeel_ulid() RETURNS text LANGUAGE plpgsql VOLATILE AS $$
 DECLARE
-    micros CONSTANT bigint := date_part('epoch', clock_timestamp()) * 1000000;
-    ms CONSTANT bigint := micros / 1000;
+    epoch CONSTANT float8 := date_part('epoch', clock_timestamp());
+    ms bigint := floor(epoch * 1000);
+    id text := upper(lpad(to_hex(hashfloat8extended(random(), hashfloat8extended(epoch, pg_backend_pid()))), 16, '0') COLLATE "C");
 BEGIN
-    RETURN translate(
-               left(encode(int8send(ms + (ms >> 5 << 5) + (ms >> 10 << 11) + (ms >> 15 << 17) + (ms >> 20 << 23)
-                   + (ms >> 25 << 29) + (ms >> 30 << 35) + (ms >> 35 << 41) + (ms >> 40 << 47) + (ms >> 45 << 53)
-                   << 4), 'base64'), 10),
-               'ABCDEFGHIJKLMNOPQRSTUVWXYZabcdef', '0123456789ABCDEFGHJKMNPQRSTVWXYZ')
-        || upper(to_hex(4096 + micros % 1000) || right(gen_random_uuid()::text, 12) COLLATE "C");
+    FOR digit IN 1..10 LOOP
+        id := substr('0123456789ABCDEFGHJKMNPQRSTVWXYZ', (ms & 31)::int + 1, 1) || id;
+        ms := ms >> 5;
+    END LOOP;
+    RETURN id;
 END
 $$;
 

@@ -108,6 +108,13 @@ async fn a_connection_with_no_transaction_is_refused_and_copy_enqueues() {
 }
 
 #[tokio::test]
+async fn a_writer_that_seeds_its_random_numbers_still_gets_distinct_ids() {
+    let db = Db::new(Server::Postgres).await;
+    db.run("DO $$ BEGIN FOR i IN 1..500 LOOP PERFORM setseed(0); INSERT INTO evenkeel_outbox (topic) VALUES ('orders'); END LOOP; END $$").await;
+    assert_eq!(db.number("SELECT count(DISTINCT id) FROM evenkeel_outbox").await, 500);
+}
+
+#[tokio::test]
 async fn other_database_libraries_enqueue_in_their_own_transactions() {
     let db = Db::new(Server::Postgres).await;
     db.create_table("orders", "id BIGINT PRIMARY KEY").await;
