@@ -1,7 +1,8 @@
 -- The log. The relay stamps committed rows with a `batch`, and reads them by (batch, seq).
 CREATE TABLE IF NOT EXISTS evenkeel_outbox (
     seq          BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
-    batch        BIGINT,
+    -- Not NULL, so that the stamp changes the row in place.
+    batch        BIGINT NOT NULL DEFAULT -1,
     created_at   DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
     -- TIMESTAMP, so that a time written in any session's zone means the same instant to the relay.
     deliver_at   TIMESTAMP(6) NULL DEFAULT NULL,
@@ -126,7 +127,7 @@ CREATE TABLE IF NOT EXISTS evenkeel_requests (
 -- The log, with `passed` = 1 where every subscription has read the row.
 CREATE OR REPLACE SQL SECURITY INVOKER VIEW evenkeel_logged AS
 SELECT o.seq, o.id, o.topic, o.message_key, o.event_type, o.created_at, o.deliver_at, o.replay_of,
-       CASE WHEN (o.batch, o.seq) <= (s.last_batch, s.last_seq) THEN 1 ELSE 0 END AS passed
+       CASE WHEN o.batch > 0 AND (o.batch, o.seq) <= (s.last_batch, s.last_seq) THEN 1 ELSE 0 END AS passed
 FROM evenkeel_outbox o
 LEFT JOIN (SELECT last_batch, last_seq FROM evenkeel_subscriptions ORDER BY last_batch, last_seq LIMIT 1) s ON TRUE;
 

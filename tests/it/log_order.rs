@@ -15,11 +15,13 @@ async fn an_open_transaction_holds_nothing_up_and_is_published_when_it_commits()
         let mut rig = Rig::new(server, Broker::Kafka).await;
         let mut session =
             rig.db.app.for_handlers(std::time::Duration::from_secs(600)).session().await.unwrap();
+        // Committed rows on both sides of the open ones.
+        rig.enqueue_numbers(1000..1200, 5).await;
         let mut slow = session.begin().await.unwrap();
         let early = (0..300).map(|n| rig.message("slow", n, ""));
         let ids = Outbox::new().enqueue_all(&mut slow.connection(), early).await.unwrap();
         rig.start();
-        rig.enqueue_numbers(1000..3000, 5).await;
+        rig.enqueue_numbers(1200..3000, 5).await;
         rig.db.expect_effects(1000..3000).await;
 
         rig.stop().await;

@@ -2,16 +2,19 @@
 //!
 //! A row can commit after one with a higher `seq`, and there are no snapshot functions to tell. So a reader
 //! stamps the committed rows that it finds with the next batch number, and the log's order is (batch, seq).
+//! Until then a row's batch is -1.
 
 use evenkeel_store::{Dialect, Result, Session, Sql, Tx, Value, sql};
 
 use super::{Page, columns};
 
 const STAMP_ROWS: usize = 20_000;
+/// So many consecutive numbers are cheaper to stamp as a range than in a list.
+const LONG_RUN: usize = 100;
 
 pub(super) const FIRST_UNPASSED: &str = "
     SELECT CASE WHEN s.last_batch IS NOT NULL THEN LEAST(
-        COALESCE((SELECT min(seq) FROM evenkeel_outbox WHERE batch IS NULL), (SELECT max(seq) FROM evenkeel_outbox)),
+        COALESCE((SELECT min(seq) FROM evenkeel_outbox WHERE batch = -1), (SELECT max(seq) FROM evenkeel_outbox)),
         COALESCE((SELECT min(seq + 0) FROM evenkeel_outbox FORCE INDEX (by_batch) WHERE batch >= s.last_batch), 0x7fffffffffffffff + 0)
     ) END
     FROM (SELECT min(last_batch) AS last_batch FROM evenkeel_subscriptions) s";
@@ -64,7 +67,7 @@ impl Position {
         let found = sql("SELECT CASE
              WHEN (SELECT seq FROM evenkeel_outbox FORCE INDEX (by_batch)
                    WHERE batch = $1 AND seq > $2 OR batch > $1 LIMIT 1) IS NOT NULL THEN 1
-             WHEN (SELECT seq FROM evenkeel_outbox FORCE INDEX (by_batch) WHERE batch IS NULL LIMIT 1) IS NOT NULL THEN 2
+             WHEN (SELECT seq FROM evenkeel_outbox FORCE INDEX (by_batch) WHERE batch = -1 LIMIT 1) IS NOT NULL THEN 2
              ELSE 0 END");
         let found: i64 = found.bind(self.batch).bind(self.seq).row(session).await?.get(0)?;
         Ok((found == 1, found == 2))
@@ -76,15 +79,25 @@ async fn stamp(session: &mut Session) -> Result<()> {
     let mut tx = session.begin().await?;
     sql("UPDATE evenkeel_log SET last_batch = last_batch + 1").execute(&mut tx).await?;
     let batch: i64 = sql("SELECT last_batch FROM evenkeel_log").row(&mut tx).await?.get(0)?;
-    // This read takes no locks and the update goes by primary key, so neither meets a writer's open rows.
+    // This read takes no locks and the updates go by primary key, so none meets a writer's open rows.
     let committed: Vec<i64> = sql(format!(
-        "SELECT seq FROM evenkeel_outbox FORCE INDEX (by_batch) WHERE batch IS NULL ORDER BY batch, seq LIMIT {STAMP_ROWS}"
+        "SELECT seq FROM evenkeel_outbox FORCE INDEX (by_batch) WHERE batch = -1 ORDER BY batch, seq LIMIT {STAMP_ROWS}"
     ))
     .column(&mut tx)
     .await?;
-    if !committed.is_empty() {
-        let update = sql("UPDATE evenkeel_outbox FORCE INDEX (PRIMARY) SET batch = $1 WHERE seq = ANY($2)");
-        update.bind(batch).bind(Value::list(committed)).execute(&mut tx).await?;
+    let update = sql("UPDATE evenkeel_outbox FORCE INDEX (PRIMARY) SET batch = $1").bind(batch);
+    let mut scattered = Vec::new();
+    for run in committed.chunk_by(|a, b| a + 1 == *b) {
+        if run.len() < LONG_RUN {
+            scattered.extend_from_slice(run);
+            continue;
+        }
+        // The limit ends the scan on the last row, where a bound alone would have it look at the next.
+        let range = update.clone().push("WHERE seq BETWEEN $2 AND $3 ORDER BY seq LIMIT $4");
+        range.bind(run[0]).bind(run[run.len() - 1]).bind(run.len()).execute(&mut tx).await?;
+    }
+    if !scattered.is_empty() {
+        update.push("WHERE seq = ANY($2)").bind(Value::list(scattered)).execute(&mut tx).await?;
     }
     tx.commit().await
 }
