@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Dialect, Executor, Result, Sql, Value, sql};
+use crate::{Dialect, Error, Executor, Result, Sql, Value, sql};
 
 /// Below SQLite's limit of 32,766.
 const MAX_PARAMETERS: usize = 30_000;
@@ -85,14 +85,39 @@ impl<'a> Insert<'a> {
         for row in 0..self.rows {
             let size: usize = self.columns.iter().map(|column| column.at(row).size()).sum();
             if row > start && (bytes + size > MAX_BYTES || row - start == max_rows) {
-                inserted += self.statement(dialect, start..row).execute(on).await?;
+                inserted += self.write(on, start..row, bytes).await?;
                 (start, bytes) = (row, 0);
             }
             bytes += size;
         }
         if start < self.rows {
-            inserted += self.statement(dialect, start..self.rows).execute(on).await?;
+            inserted += self.write(on, start..self.rows, bytes).await?;
         }
+        Ok(inserted)
+    }
+
+    /// Only a row that is alone can be over the limit. MySQL may store one that no packet can carry whole,
+    /// so its large values go ahead, in variables.
+    async fn write(&self, on: &mut impl Executor, rows: Range<usize>, bytes: usize) -> Result<u64> {
+        let dialect = on.dialect();
+        if dialect != Dialect::MySql || bytes <= MAX_BYTES {
+            return self.statement(dialect, rows).execute(on).await;
+        }
+        let (mut cells, mut values, mut resets) = (Vec::new(), Vec::new(), Vec::new());
+        for column in &self.columns {
+            let value = column.at(rows.start);
+            let cell = if value.size() > MAX_BYTES / self.columns.len() {
+                let variable = format!("@large_{}", column.name);
+                resets.push(format!("SET {variable} = NULL"));
+                upload(on, &variable, value).await?
+            } else {
+                values.push(value.clone());
+                format!("${}", values.len())
+            };
+            cells.push(column.expression.replace('?', &cell));
+        }
+        let inserted = self.with_source(format!("VALUES ({})", cells.join(", ")), values).execute(on).await?;
+        sql(resets.join("; ")).script(on).await?;
         Ok(inserted)
     }
 
@@ -103,6 +128,10 @@ impl<'a> Insert<'a> {
         } else {
             self.tuples(rows)
         };
+        self.with_source(source, values)
+    }
+
+    fn with_source(&self, source: String, values: Vec<Value<'a>>) -> Sql<'a> {
         let names = self.columns.iter().map(|column| column.name).collect::<Vec<_>>().join(", ");
         let (ignore, if_absent) = if self.if_absent { ("{ignore} ", " {if absent}") } else { ("", "") };
         let text = format!("INSERT {ignore}INTO {} ({names}) {source}{if_absent}", self.table);
@@ -138,5 +167,28 @@ impl<'a> Insert<'a> {
         }
         let (cells, arrays, aliases) = (cells.join(", "), arrays.join(", "), aliases.join(", "));
         (format!("SELECT {cells} FROM unnest({arrays}) AS given ({aliases})"), values)
+    }
+}
+
+/// Fills a variable of MySQL's piece by piece, and returns the expression for its value.
+async fn upload(on: &mut impl Executor, variable: &str, value: &Value<'_>) -> Result<String> {
+    let (bytes, expression) = match value {
+        Value::Text(Some(text)) => (text.as_bytes(), format!("CONVERT({variable} USING utf8mb4)")),
+        Value::Bytes(Some(bytes)) => (*bytes, variable.into()),
+        _ => unreachable!("no other value is large"),
+    };
+    sql(format!("SET {variable} = _binary''")).script(on).await?;
+    for piece in bytes.chunks(MAX_BYTES) {
+        sql(format!("SET {variable} = CONCAT({variable}, CAST($1 AS BINARY))"))
+            .bind(piece)
+            .execute(on)
+            .await?;
+    }
+    // Past the limit, CONCAT gives NULL and only warns.
+    match sql(format!("SELECT 1 FROM DUAL WHERE {variable} IS NULL")).optional(on).await? {
+        None => Ok(expression),
+        Some(_) => {
+            Err(Error::Setup(format!("a value of {} bytes needs a larger max_allowed_packet", bytes.len())))
+        }
     }
 }
