@@ -30,6 +30,8 @@ pub(super) struct Pace {
     max_lanes: usize,
     /// The best recent time a message, since the others include waits for locks.
     quickest: Duration,
+    /// The worst recent time a message. Sized for a lucky batch, the next would be cut short and redone in part.
+    slowest: Duration,
     grow_size_at: Instant,
     grow_lanes_at: Instant,
 }
@@ -43,6 +45,7 @@ impl Pace {
             lanes: max_lanes,
             max_lanes,
             quickest: QUICK * 1000,
+            slowest: Duration::ZERO,
             grow_size_at: now,
             grow_lanes_at: now,
         }
@@ -63,7 +66,8 @@ impl Pace {
             Signal::Committed { messages, busy, budget } => {
                 let each = busy.div_f64(messages as f64);
                 self.quickest = each.min(self.quickest.mul_f64(1.02).max(QUICK / 100));
-                let fits = budget.div_duration_f64(each) as usize;
+                self.slowest = each.max(self.slowest.mul_f64(0.9));
+                let fits = budget.div_duration_f64(self.slowest) as usize;
                 let grown = if now >= self.grow_size_at { self.size.max(messages * 2) } else { self.size };
                 self.size = grown.min(fits).clamp(1, self.max_size);
                 if now >= self.grow_lanes_at && self.lanes < self.max_lanes {
