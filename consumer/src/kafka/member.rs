@@ -75,18 +75,8 @@ pub(super) struct Member {
 
 impl Member {
     pub(super) fn join(kafka: &Kafka, setup: &Arc<Setup>, stop: &CancellationToken) -> Result<Self> {
-        // This is also how long a rebalance waits for members that a restarted broker wrongly takes for alive.
-        // The member polls whatever the handlers do, so it needs none of the usual five minutes.
-        let session: u32 =
-            kafka.given("session.timeout.ms").and_then(|millis| millis.parse().ok()).unwrap_or(0);
-        let rebalance_wait = session.max(15_000).to_string();
-        let defaults = [
-            ("session.timeout.ms", "10000"),
-            ("max.poll.interval.ms", &rebalance_wait),
-            ("heartbeat.interval.ms", "500"),
-            // So that a topic created later is soon read.
-            ("topic.metadata.refresh.interval.ms", "3000"),
-        ];
+        let defaults = defaults(kafka);
+        let defaults = defaults.each_ref().map(|(name, value)| (*name, value.as_str()));
         let fixed = [("group.id", setup.name.as_str()), ("enable.auto.commit", "false")];
         let current = Mutex::new((Vec::new(), stop.child_token()));
         let client: Client =
@@ -224,6 +214,22 @@ impl Member {
     }
 }
 
+fn defaults(kafka: &Kafka) -> [(&'static str, String); 4] {
+    let session: u32 =
+        kafka.given("session.timeout.ms").and_then(|millis| millis.parse().ok()).unwrap_or(10_000);
+    [
+        ("session.timeout.ms", session),
+        // This is also how long a rebalance waits for members that a restarted broker wrongly takes for alive.
+        // The member polls whatever the handlers do, so it needs none of the usual five minutes.
+        // The client refuses one below the session's.
+        ("max.poll.interval.ms", session.max(15_000)),
+        ("heartbeat.interval.ms", 500),
+        // So that a topic created later is soon read.
+        ("topic.metadata.refresh.interval.ms", 3000),
+    ]
+    .map(|(name, millis)| (name, millis.to_string()))
+}
+
 fn offset_list(partitions: &Partitions, offset_of: impl Fn(usize) -> Option<i64>) -> TopicPartitionList {
     let mut list = TopicPartitionList::new();
     for (part, (topic, partition)) in partitions.iter().enumerate() {
@@ -232,4 +238,18 @@ fn offset_list(partitions: &Partitions, offset_of: impl Fn(usize) -> Option<i64>
             .map(|offset| list.add_partition_offset(topic, *partition, Offset::Offset(offset)));
     }
     list
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rebalance_waits_fifteen_seconds_or_as_long_as_the_users_session() {
+        let wait = |kafka| std::collections::HashMap::from(defaults(&kafka))["max.poll.interval.ms"].clone();
+        let with_session = |millis| Kafka::new("").property("session.timeout.ms", millis).unwrap();
+        assert_eq!(wait(Kafka::new("")), "15000");
+        assert_eq!(wait(with_session("6000")), "15000");
+        assert_eq!(wait(with_session("45000")), "45000");
+    }
 }
