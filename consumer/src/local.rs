@@ -1,6 +1,13 @@
 //! Delivery with no broker: a relay hands its pages to consumers in the same process.
+//!
+//! A page does not wait long for a handler. The relay holds what is unfinished and brings it again, as a repeat
+//! if the handler has committed meanwhile.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use evenkeel_outbox::{Fault, Next, Publisher, Record, Rejection, Subscription, check_topic, wire};
 use evenkeel_store::{Error, Health, Result};
@@ -11,9 +18,11 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use crate::{
     Consumer, Received,
     consumer::Setup,
-    lanes::{Arrival, Feed, Lanes},
+    lanes::{Arrival, Feed, LOCAL, Lanes},
     received::Headers,
 };
+
+const ASK_AGAIN: Duration = Duration::from_millis(200);
 
 /// A publisher that delivers to consumers in this process. It is as durable as Kafka: a message counts as
 /// published once every consumer of its topic has committed it or holds it in its own database.
@@ -61,8 +70,8 @@ impl Local {
         Self { twice: true, ..self }
     }
 
-    /// The records as consumers see them, but for those that are rejected and those behind them.
-    fn receive(&self, records: &[Record<'_>]) -> (Vec<Received>, Vec<Rejection>) {
+    /// The records as consumers see them, with their indexes, but for those that are rejected and those behind them.
+    fn receive(&self, records: &[Record<'_>]) -> (Vec<(usize, Received)>, Vec<Rejection>) {
         let topics: HashSet<_> = self.consumers.iter().flat_map(|consumer| consumer.topics()).collect();
         let (mut messages, mut rejections, mut stopped) = (Vec::new(), Vec::new(), HashSet::new());
         let mut wire = wire::Headers::default();
@@ -77,11 +86,9 @@ impl Local {
                 Err(unconsumed(record.topic))
             };
             match checked {
-                Ok(()) => messages.push(Received::new(
-                    record,
-                    record.source.as_bytes(),
-                    record.id.as_bytes(),
-                    headers,
+                Ok(()) => messages.push((
+                    index,
+                    Received::new(record, record.source.as_bytes(), record.id.as_bytes(), headers),
                 )),
                 Err(fault) => {
                     stopped.insert((record.topic, record.key));
@@ -92,25 +99,34 @@ impl Local {
         (messages, rejections)
     }
 
-    async fn deliver(&mut self, messages: &[Received]) -> Result<()> {
+    /// Returns the indexes of the messages that a consumer has neither committed nor held.
+    async fn deliver(&mut self, messages: &[(usize, Received)]) -> Result<Vec<usize>> {
         let mut deliveries = Vec::new();
         for (consumer, running) in self.consumers.iter().zip(&mut self.running) {
             let topics = consumer.topics();
-            let theirs = messages.iter().filter(|message| topics.contains(message.topic()));
-            let messages: Vec<_> = (running.next_offset..)
-                .zip(theirs)
-                .map(|(offset, message)| Arrival { part: 0, offset, stamp: 0, message: message.clone() })
+            let theirs: Vec<_> =
+                messages.iter().filter(|(_, message)| topics.contains(message.topic())).collect();
+            let first = running.next_offset;
+            let messages: Vec<_> = (first..)
+                .zip(&theirs)
+                .map(|(offset, (_, message))| Arrival { part: 0, offset, stamp: 0, message: message.clone() })
                 .collect();
             running.next_offset += messages.len() as i64;
             let (sender, (settled, done)) = (running.feed.clone(), oneshot::channel());
             deliveries.push(async move {
-                sender.send(Feed { messages, settled: Some(settled) }).await.is_ok() && done.await.is_ok()
+                sender.send(Feed { messages, settled: Some(settled) }).await.ok()?;
+                Some(Vec::from_iter(
+                    done.await.ok()?.iter().map(|offset| theirs[(offset - first) as usize].0),
+                ))
             });
         }
         let mut delivered = join_all(deliveries);
         loop {
             tokio::select! {
-                results = &mut delivered => return if results.contains(&false) { Err(self.watch().await) } else { Ok(()) },
+                results = &mut delivered => return match results.into_iter().collect::<Option<Vec<_>>>() {
+                    Some(unfinished) => Ok(unfinished.concat()),
+                    None => Err(self.watch().await),
+                },
                 () = tokio::time::sleep(Duration::from_secs(1)) => {
                     if self.consumers.iter().all(|consumer| consumer.health.problem().is_none()) {
                         self.health.beat();
@@ -140,7 +156,7 @@ impl Publisher for Local {
         self.running.clear();
         self.health = subscription.health.clone();
         // The whole subscription is one partition, whose offsets only count its deliveries.
-        let part = format!("local:{}/{}", subscription.source, subscription.name);
+        let part = format!("{LOCAL}{}/{}", subscription.source, subscription.name);
         for consumer in &self.consumers {
             consumer.database.disconnect();
             consumer.database.check().await?;
@@ -154,10 +170,16 @@ impl Publisher for Local {
     }
 
     async fn publish(&mut self, records: &[Record<'_>]) -> Result<Vec<Rejection>> {
-        let (messages, rejections) = self.receive(records);
+        let (messages, mut rejections) = self.receive(records);
+        let mut unfinished = BTreeSet::new();
         for _ in 0..=u8::from(self.twice) {
-            self.deliver(&messages).await?;
+            unfinished.extend(self.deliver(&messages).await?);
         }
+        let fault = || Fault {
+            error: "it waits for a handler that is still running".into(),
+            next: Next::Wait(ASK_AGAIN),
+        };
+        rejections.extend(unfinished.into_iter().map(|index| Rejection { index, fault: fault() }));
         Ok(rejections)
     }
 

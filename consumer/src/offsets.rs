@@ -139,6 +139,14 @@ impl Partitions {
         self.all[part].progress().unfinished.remove(&offset);
     }
 
+    pub(crate) fn is_finished_from(&self, part: usize, first: i64) -> bool {
+        self.all[part].progress().unfinished.last().is_none_or(|last| *last < first)
+    }
+
+    pub(crate) fn unfinished_from(&self, part: usize, first: i64) -> Vec<i64> {
+        self.all[part].progress().unfinished.range(first..).copied().collect()
+    }
+
     /// Fails unless these partitions are still ours and the database has lost nothing.
     /// They then stay ours until the transaction ends.
     pub(crate) async fn check(

@@ -16,7 +16,13 @@ pub trait Publisher: Send {
     /// Stores the records durably, those of each topic and key in order, and returns those that cannot be stored.
     ///
     /// After a rejected record, no later one of its topic and key may be stored. Those need not be returned.
+    /// A record that is still under way may be returned with [`Next::Wait`](crate::Next::Wait), and then comes again.
     fn publish(&mut self, records: &[Record<'_>]) -> impl Future<Output = Result<Vec<Rejection>>> + Send;
+
+    /// How many pages of a backlog it wants in one call, where a call has a high fixed cost.
+    fn pages_wanted(&self) -> usize {
+        1
+    }
 
     /// Ends with an error if the publisher breaks down between calls. Called, and cancelled, while the relay is idle.
     fn watch(&mut self) -> impl Future<Output = evenkeel_store::Error> + Send {

@@ -2,8 +2,8 @@
 
 use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
-use evenkeel_consumer::{DeadLetterFilter, RetryPolicy, State};
-use evenkeel_outbox::{Filter, Message};
+use evenkeel_consumer::{DeadLetterFilter, Local, RetryPolicy, State};
+use evenkeel_outbox::{Filter, Message, Status};
 use evenkeel_tests::{Db, Server, until};
 
 use crate::rig::{Broker, QUICK_RETRIES, Rig};
@@ -146,6 +146,63 @@ async fn a_hanging_handler_does_not_keep_other_keys_waiting_for_its_timeout() {
     rig.start_with(rig.relay(), rig.consumer().timeout(Duration::from_secs(600)));
     rig.db.expect_effects((0..1500).filter(|n| *n != 700)).await;
     assert_eq!(rig.tally.failures(), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn with_no_broker_a_hanging_handler_holds_up_no_later_page() {
+    for (server, act) in
+        [(Server::Postgres, "linger"), (Server::Postgres, "fail, then linger"), (Server::MySql, "linger")]
+    {
+        let mut rig = Rig::new(server, Broker::Local).await;
+        rig.db.enqueue([rig.message("slow", 100, act)]).await;
+        let once = RetryPolicy { max_attempts: 1, ..QUICK_RETRIES };
+        rig.start_with(rig.relay().retry(once), rig.consumer().timeout(Duration::from_secs(600)));
+        let calls = if act == "linger" { 1 } else { 2 };
+        until("it hangs", async || rig.script.calls_of(100).len() == calls).await;
+        for n in 0..3 {
+            let ids = rig.db.enqueue([rig.message("slow", 101 + n, ""), rig.message("other", n, "")]).await;
+            rig.db.expect_effects(0..=n).await;
+            rig.until_status(&ids[0], Status::Held).await;
+        }
+
+        rig.script.mended.store(true, SeqCst);
+        rig.db.expect_effects((0..3).chain(100..104)).await;
+        assert_eq!(rig.script.calls_of(100).len(), calls, "the slow call was left to finish");
+        until("no key is held", async || rig.db.count("evenkeel_held_keys").await == 0).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_drain_waits_for_a_slow_handler_and_those_behind_it() {
+    let rig = Rig::new(Server::Postgres, Broker::Local).await;
+    rig.db.enqueue([rig.message("k", 0, "SELECT pg_sleep(2)"), rig.message("k", 1, "")]).await;
+    rig.relay().drain(&mut Local::new().consumer(rig.consumer()).unwrap()).await.unwrap();
+    assert_eq!(rig.db.count("effects").await, 2);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_that_no_packet_can_carry_is_set_aside_whole() {
+    for server in [Server::MySql, Server::MariaDb] {
+        let mut rig = Rig::new(server, Broker::Local).await;
+        let (topic, large) =
+            (&rig.topic.name, "CONCAT(x'ff', REPEAT('x', @@max_allowed_packet - 20), x'00')");
+        // The relay holds the first. The second waits for its time, is appended again, and is held by the consumer.
+        rig.db
+            .run(&format!(
+            "INSERT INTO evenkeel_outbox (id, topic, payload) VALUES ('refused', 'no such topic', {large});
+             INSERT INTO evenkeel_outbox (id, topic, payload, deliver_at)
+             VALUES ('undecodable', '{topic}', {large}, NOW(6) + INTERVAL 1 SECOND)"
+        ))
+            .await;
+        rig.enqueue_numbers(0..3, 1).await;
+        rig.start();
+        rig.db.expect_effects(0..3).await;
+        rig.until_parked(1).await;
+        assert_eq!(
+            rig.db.count(&format!("evenkeel_held WHERE state = 'parked' AND payload = {large}")).await,
+            2
+        );
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -1,13 +1,14 @@
 //! What is on the wire, and what only a real broker does.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
+use evenkeel_consumer::DeadLetterFilter;
 use evenkeel_outbox::{Filter, Message, Status};
 use evenkeel_servers::shared;
 use evenkeel_tests::{Db, Server, Topic, until};
 use rdkafka::{
     Offset, TopicPartitionList,
-    admin::AdminOptions,
+    admin::{AdminOptions, NewPartitions},
     message::{Header, OwnedHeaders},
     producer::{FutureProducer, FutureRecord},
 };
@@ -203,4 +204,41 @@ async fn a_topic_that_was_created_anew_is_read_from_its_start() {
     rig.relay().drain(&mut evenkeel_outbox::Kafka::new(&rig.topic.brokers).publisher()).await.unwrap();
     rig.start();
     rig.db.expect_effects(0..15).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_that_moves_to_a_new_partition_stays_behind_its_held_message() {
+    for server in [Server::Postgres, Server::MySql, Server::Sqlite] {
+        let mut rig = Rig::new(server, Broker::Local).await;
+        (rig.topic, rig.broker) = (Topic::missing(&shared::kafka(), 1).create(&[]).await, Broker::Kafka);
+        let topic = rig.topic.clone();
+        let send = async |partition, key: &str, n: i64, act: &str| {
+            let producer: FutureProducer = topic.config().create().unwrap();
+            let payload = json!({ "n": n, "act": act }).to_string();
+            let record = FutureRecord::to(&topic.name).partition(partition).key(key).payload(&payload);
+            producer.send(record, Duration::ZERO).await.unwrap();
+        };
+        rig.start();
+        send(0, "held before", 0, "give up").await;
+        rig.until_parked(1).await;
+        let more = NewPartitions::new(&topic.name, 2);
+        topic.admin().create_partitions(&[more], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+        rig.start();
+        until("each partition has an instance of its own", async || {
+            rig.db.number("SELECT count(DISTINCT holder) FROM evenkeel_offsets").await == 2
+        })
+        .await;
+        send(0, "held since", 1, "give up").await;
+        rig.until_parked(2).await;
+
+        for (key, n) in [("held before", 2), ("held since", 3), ("free", 4)] {
+            send(1, key, n, "").await;
+        }
+        until("all are settled", async || rig.db.count("evenkeel_inbox").await == 5).await;
+        rig.db.expect_effects([4]).await;
+        rig.script.mended.store(true, SeqCst);
+        rig.dead_letters().retry(&DeadLetterFilter::default()).await.unwrap();
+        rig.db.expect_effects(0..5).await;
+        until("no key is held", async || rig.db.count("evenkeel_held_keys").await == 0).await;
+    }
 }

@@ -79,6 +79,13 @@ impl Script {
             "later" => Err(Failure::retry_after(Duration::from_millis(1500), "rate limited")),
             "panic" => panic!("the handler's own bug"),
             "hang" => std::future::pending().await,
+            "fail, then linger" if self.calls_of(step.n).len() == 1 => Err(Failure::retry("not yet")),
+            "linger" | "fail, then linger" => {
+                while !self.mended.load(SeqCst) {
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
+                Ok(())
+            }
             "dawdle" => {
                 tokio::time::sleep(Duration::from_millis(30)).await;
                 Ok(())

@@ -65,9 +65,10 @@ const STANDARD: Drain =
     Drain { relay: Relay::Command, dialect: Dialect::Postgres, shape: SHAPE, hindrance: None };
 
 /// Unmeasured runs, because a cold JVM runs at half speed: Debezium's, and the broker's too.
-pub(super) fn warm_up() -> [Trial; 3] {
+pub(super) fn warm_up() -> [Trial; 4] {
     [
         drain(Relay::Command, Shape { messages: 300_000, ..SHAPE }),
+        Trial::Latency(Relay::Command),
         Trial::Latency(Relay::Debezium(Tuning::Latency)),
         drain(DEBEZIUM, Shape { messages: 600_000, ..SHAPE }),
     ]

@@ -1,6 +1,6 @@
 //! Reading partitions from given offsets.
 
-use std::{collections::HashMap, panic::AssertUnwindSafe};
+use std::{collections::HashMap, panic::AssertUnwindSafe, sync::Arc};
 
 use evenkeel_outbox::{Kafka, Record, kafka::Context, wire};
 use evenkeel_store::{Error, Result};
@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 use super::member::Partitions;
 use crate::{
     Received,
-    lanes::{Arrival, Feed},
+    lanes::{Arrival, Feed, Lanes},
     received::Headers,
 };
 
@@ -79,7 +79,7 @@ impl Fetcher {
         Ok(fetcher)
     }
 
-    pub(super) async fn feed(self, lanes: mpsc::Sender<Feed>) -> Stopped {
+    pub(super) async fn feed(self, lanes: Arc<Lanes>, feed: mpsc::Sender<Feed>) -> Stopped {
         let mut stream = self.client.as_ref().expect("it is taken only on drop").stream();
         loop {
             let (mut messages, mut bytes) = (Vec::new(), 0);
@@ -120,7 +120,10 @@ impl Fetcher {
                     next = stream.next().now_or_never().flatten();
                 }
             }
-            if lanes.send(Feed { messages, settled: None }).await.is_err() {
+            if let Err(error) = lanes.look_up(&messages).await {
+                return Stopped::Failed(error);
+            }
+            if feed.send(Feed { messages, settled: None }).await.is_err() {
                 // The lanes have ended, and report why.
                 return std::future::pending().await;
             }

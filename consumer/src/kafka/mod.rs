@@ -123,7 +123,7 @@ async fn consume(
         }
     };
     let (feed, fed) = mpsc::channel(2);
-    let fetching = AbortOnDropHandle::new(tokio::spawn(fetcher.feed(feed)));
+    let fetching = AbortOnDropHandle::new(tokio::spawn(fetcher.feed(lanes.clone(), feed)));
     let consumed = tokio::select! {
         consumed = lanes.clone().run(fed, ended.clone()) => consumed,
         fetched = fetching => {

@@ -24,6 +24,8 @@ use crate::{Received, handler, tally::Count};
 
 /// A batch that has run this long may be hanging, so it no longer counts against the pace.
 const SLOW_BATCH: Duration = Duration::from_millis(100);
+/// How long a feed's sender is kept waiting for handlers that may be hanging.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Owns the queue, and starts a task for each batch.
 pub(super) struct Dispatcher {
@@ -33,14 +35,15 @@ pub(super) struct Dispatcher {
     pub(super) tasks: JoinSet<Result<Outcome>>,
     running: HashMap<task::Id, (Instant, Risk)>,
     claims: u64,
-    waiting: Vec<oneshot::Sender<()>>,
+    /// The sender that awaits its feed, with that feed's first offset.
+    waiting: Option<(oneshot::Sender<Vec<i64>>, i64)>,
 }
 
 impl Dispatcher {
     pub(super) fn new(lanes: Arc<Lanes>) -> Self {
         let pace = Pace::new(lanes.setup.batch_size, lanes.setup.lanes);
         let (queue, tasks, running) = (Queue::default(), JoinSet::new(), HashMap::new());
-        Self { lanes, queue, pace, tasks, running, claims: 0, waiting: Vec::new() }
+        Self { lanes, queue, pace, tasks, running, claims: 0, waiting: None }
     }
 
     pub(super) async fn run(
@@ -51,11 +54,7 @@ impl Dispatcher {
         let setup = self.lanes.setup.clone();
         loop {
             self.start_batches();
-            if self.queue.fresh.messages == 0 {
-                for settled in self.waiting.drain(..) {
-                    let _ = settled.send(());
-                }
-            }
+            self.answer();
             if self.running.is_empty() {
                 setup.health.beat_within(setup.timeout + Health::STALL);
             }
@@ -75,10 +74,27 @@ impl Dispatcher {
         Ok(())
     }
 
+    /// Answers the waiting sender once its feed is finished, or all that is left of it waits for slow handlers.
+    fn answer(&mut self) {
+        let partitions = &self.lanes.partitions;
+        let stuck =
+            self.queue.is_stuck() && self.running.values().all(|(started, _)| started.elapsed() > PATIENCE);
+        let due = |(_, first): &mut (_, i64)| stuck || partitions.is_finished_from(0, *first);
+        let Some((sender, first)) = self.waiting.take_if(due) else { return };
+        let _ = sender.send(partitions.unfinished_from(0, first));
+        // What is running goes on, and its repeat will be a duplicate. What only waits would pile up.
+        if stuck {
+            self.queue.withdraw(first).into_iter().for_each(|offset| partitions.finish(0, offset));
+        }
+    }
+
     fn add_fresh(&mut self, feed: Feed) {
-        let Lanes { setup, partitions, held, .. } = &*self.lanes;
+        let Lanes { setup, partitions, .. } = &*self.lanes;
+        self.waiting = feed.settled.zip(Some(feed.messages.first().map_or(i64::MAX, |first| first.offset)));
         let mut skipped = 0;
-        for Arrival { part, offset, stamp, message } in feed.messages {
+        for arrival in feed.messages {
+            let key = self.lanes.key(&arrival);
+            let Arrival { part, offset, stamp, message } = arrival;
             let careful = partitions.arrive(part, offset, stamp);
             let route = handler::choose(&setup.routes, &message);
             if route.is_none() {
@@ -86,13 +102,11 @@ impl Dispatcher {
                 skipped += 1;
                 continue;
             }
-            let key = held.key(partitions.name(part), message.topic(), message.key_bytes(), message.id());
             let mut item = Item::new(message, key, part, route, Origin::Fresh { offset, careful });
             setup.strikes.apply(&mut item);
             self.queue.push(item);
         }
         setup.tally.add(&setup.name, Count::Skipped, skipped);
-        self.waiting.extend(feed.settled);
     }
 
     fn add_claimed(&mut self, claim: Claim) {

@@ -21,7 +21,7 @@ use std::{
 use dispatcher::Dispatcher;
 use evenkeel_store::{
     Cause, Database, Error, Result,
-    held::{self, Claim, HeldKeys, Side},
+    held::{self, Claim, HeldKeys, KeyHash, Side},
 };
 pub(crate) use strikes::Strikes;
 use tokio::{
@@ -36,6 +36,8 @@ use crate::{Received, consumer::Setup, inbox, offsets::Partitions};
 const FINISH_WITHIN: Duration = Duration::from_secs(4);
 const DUE_POLL: Duration = Duration::from_millis(250);
 const SAVE_GAP: Duration = Duration::from_millis(200);
+/// What the name of a partition begins with if it is a subscription in this process.
+pub(crate) const LOCAL: &str = "local:";
 
 /// A message, with its partition's index, and its offset and Kafka's timestamp there.
 pub(crate) struct Arrival {
@@ -48,8 +50,9 @@ pub(crate) struct Arrival {
 /// Messages for the lanes.
 pub(crate) struct Feed {
     pub(crate) messages: Vec<Arrival>,
-    /// Told once all that has been fed is committed or held.
-    pub(crate) settled: Option<oneshot::Sender<()>>,
+    /// Told once these messages are committed or held, or else the offsets of those that a slow handler keeps
+    /// waiting. Those must be fed again, each key's in order. Nothing else may be fed until it is told.
+    pub(crate) settled: Option<oneshot::Sender<Vec<i64>>>,
 }
 
 /// One run of a consumer over a set of partitions.
@@ -73,6 +76,24 @@ impl Lanes {
         held.load(&mut session).await?;
         let for_handlers = setup.database.for_handlers(setup.timeout + Duration::from_secs(2));
         Ok(Arc::new(Self { setup: setup.clone(), partitions, held, for_handlers, woken: Notify::new() }))
+    }
+
+    /// On Kafka a key is the same in every partition, since adding partitions moves it. Each local outbox has its own.
+    fn key(&self, Arrival { part, message, .. }: &Arrival) -> KeyHash {
+        let part = self.partitions.name(*part);
+        let scope = if part.starts_with(LOCAL) || message.key_bytes().is_none() { part } else { "" };
+        self.held.key(scope, message.topic(), message.key_bytes(), message.id())
+    }
+
+    /// Finds out, before these messages are fed, whether another instance holds their keys.
+    #[cfg(feature = "kafka")]
+    pub(crate) async fn look_up(&self, arrivals: &[Arrival]) -> Result<()> {
+        let keyed = arrivals.iter().filter(|arrival| arrival.message.key_bytes().is_some());
+        let keys: Vec<_> = keyed.map(|arrival| self.key(arrival)).collect();
+        if keys.is_empty() {
+            return Ok(());
+        }
+        self.held.look_up(&mut self.setup.database.session().await?, keys).await
     }
 
     /// Handles what is fed until told to stop, and then lets the partitions go.

@@ -67,11 +67,16 @@ impl Item {
 /// How much is in the queue or in a lane.
 #[derive(Default)]
 pub(super) struct Load {
-    pub(super) messages: usize,
+    messages: usize,
     bytes: usize,
 }
 
 impl Load {
+    fn remove(&mut self, item: &Item) {
+        self.messages -= 1;
+        self.bytes -= item.message.size();
+    }
+
     pub(super) fn has_room(&self) -> bool {
         self.messages < 20_000 && self.bytes < 32 << 20
     }
@@ -100,9 +105,7 @@ impl Queue {
     }
 
     fn unload(&mut self, item: &Item) {
-        let load = self.load(item);
-        load.messages -= 1;
-        load.bytes -= item.message.size();
+        self.load(item).remove(item);
     }
 
     pub(super) fn push(&mut self, item: Item) {
@@ -148,6 +151,27 @@ impl Queue {
             self.ready.pop_front();
         }
         (!batch.is_empty()).then_some((batch, Risk::None))
+    }
+
+    /// Whether every key that could run at once is in a lane.
+    pub(super) fn is_stuck(&self) -> bool {
+        self.ready.is_empty()
+    }
+
+    /// Removes the fresh messages from this offset on that wait in a stuck queue, and returns their offsets.
+    pub(super) fn withdraw(&mut self, first: i64) -> Vec<i64> {
+        let mut offsets = Vec::new();
+        for items in self.keys.values_mut() {
+            items.retain(|item| match item.origin {
+                Origin::Fresh { offset, .. } if offset >= first => {
+                    self.fresh.remove(item);
+                    offsets.push(offset);
+                    false
+                }
+                _ => true,
+            });
+        }
+        offsets
     }
 
     /// Takes a batch back: the messages that are `done`, and those to be tried `again`, ahead of their keys' others.

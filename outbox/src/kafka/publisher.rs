@@ -32,6 +32,9 @@ use crate::{Publisher, Rejection, Subscription, wire};
 /// Near the client's and the broker's default limits. Only the broker can judge a larger record.
 const LARGE_RECORD: usize = 900_000;
 const BATCH_BYTES: usize = 512 << 10;
+const PARTITIONS_A_PAGE: usize = 128;
+/// It bounds memory, and stays within the client's queue of 100,000 records.
+const MAX_PAGES: usize = 4;
 /// A partition forgets a producer whose records it has deleted, so after this long it counts as new.
 const QUIET: Duration = Duration::from_secs(10);
 
@@ -44,6 +47,8 @@ pub struct KafkaPublisher {
     careful: Option<Producer>,
     batch_bytes: usize,
     batches: usize,
+    /// How many partitions the last batch went to.
+    spread: usize,
 }
 
 /// One call of `publish`.
@@ -91,7 +96,16 @@ impl<'r> Batch<'_, 'r> {
 impl KafkaPublisher {
     pub(super) fn new(kafka: Kafka) -> Self {
         let (health, topics) = (Health::default(), Topics::default());
-        Self { kafka, health, topics, fast: None, careful: None, batch_bytes: BATCH_BYTES, batches: 0 }
+        Self {
+            kafka,
+            health,
+            topics,
+            fast: None,
+            careful: None,
+            batch_bytes: BATCH_BYTES,
+            batches: 0,
+            spread: 0,
+        }
     }
 
     fn take_fast(&mut self) -> Result<Producer> {
@@ -281,6 +295,7 @@ impl Publisher for KafkaPublisher {
         let headers = wire::Headers::default();
         let mut batch = Batch { records, routes, headers, rejections: Vec::new(), stopped: HashMap::new() };
         let (fast, mut careful) = self.route(&mut batch);
+        self.spread = fast.chunk_by(|a, b| batch.routes[*a] == batch.routes[*b]).count();
         let (left, refusal) = self.send_fast(producer, &mut batch, fast).await?;
         careful.extend(left);
         let rejected_before = batch.rejections.len();
@@ -292,6 +307,11 @@ impl Publisher for KafkaPublisher {
             self.batch_bytes = (self.batch_bytes / 4).max(1);
         }
         Ok(batch.rejections)
+    }
+
+    /// librdkafka makes a request for each partition, so a page that is spread thin is slow.
+    fn pages_wanted(&self) -> usize {
+        self.spread.div_ceil(PARTITIONS_A_PAGE).clamp(1, MAX_PAGES)
     }
 
     async fn close(&mut self) {

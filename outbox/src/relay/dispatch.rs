@@ -1,10 +1,14 @@
 //! Deciding, for each message, whether it is published now or set aside.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Mutex,
+    time::Duration,
+};
 
 use evenkeel_store::{
     Lease, Record, Records, Result, Tx,
-    held::{Claim, Fault, HeldKeys, Hold, KeyHash},
+    held::{Claim, Fault, HeldKeys, Hold, KeyHash, Next},
 };
 
 use super::{Relay, schedule};
@@ -35,6 +39,8 @@ pub(super) struct Dispatch<'a> {
     held: HeldKeys,
     published: metrics::Counter,
     rejected: metrics::Counter,
+    /// How long the publisher last asked to wait for an outcome.
+    wait: Mutex<Option<Duration>>,
 }
 
 impl<'a> Dispatch<'a> {
@@ -42,26 +48,33 @@ impl<'a> Dispatch<'a> {
         let counter = |name| metrics::counter!(name, "subscription" => relay.subscription.clone());
         let (published, rejected) =
             (counter("evenkeel_published_total"), counter("evenkeel_publish_failures_total"));
-        Self { relay, lease, held, published, rejected }
+        Self { relay, lease, held, published, rejected, wait: Mutex::default() }
+    }
+
+    /// If a message's outcome has been left open since the last call, when to ask again.
+    pub(super) fn take_wait(&self) -> Option<Duration> {
+        self.wait.lock().ok()?.take()
     }
 
     fn key(&self, record: &Record<'_>) -> KeyHash {
         self.held.key("", record.topic, record.key, record.id)
     }
 
-    /// Publishes the messages of a page that are due and whose keys are free.
+    /// Publishes the messages of these pages that are due and whose keys are free.
     pub(super) async fn publish<'r>(
         &self,
-        page: &'r Records,
+        pages: &'r [Records],
         publisher: &mut impl Publisher,
     ) -> Result<Aside<'r>> {
+        let (records, count) =
+            (|| pages.iter().flat_map(Records::iter), pages.iter().map(Records::len).sum());
         let mut held = HashSet::new();
-        if !self.held.is_unused() && !page.is_empty() {
-            let keys = page.iter().map(|record| self.key(&record)).collect();
+        if !self.held.is_unused() && count > 0 {
+            let keys = records().map(|record| self.key(&record)).collect();
             held = self.held.among(&mut self.relay.database.session().await?, keys).await?;
         }
-        let (mut aside, mut free) = (Aside::default(), Vec::with_capacity(page.len()));
-        for record in page.iter() {
+        let (mut aside, mut free) = (Aside::default(), Vec::with_capacity(count));
+        for record in records() {
             if record.deliver_at.is_some() {
                 aside.scheduled.push(record);
             } else if !held.is_empty() && held.contains(&self.key(&record)) {
@@ -135,10 +148,12 @@ impl<'a> Dispatch<'a> {
         self.lease.trust()?;
         let rejections = publisher.publish(records).await?;
         let mut unsent = Vec::new();
-        if let Some(first) = rejections.first() {
-            let Record { id, topic, .. } = records[first.index];
-            let others = rejections.len() - 1;
+        let mut failures = rejections.iter().filter(|rejected| !matches!(rejected.fault.next, Next::Wait(_)));
+        if let Some(first) = failures.next() {
+            let (Record { id, topic, .. }, others) = (records[first.index], failures.count());
             tracing::warn!(id, topic, others, "a message could not be published: {}", first.fault.error);
+        }
+        if !rejections.is_empty() {
             let mut faults: HashMap<_, _> =
                 rejections.into_iter().map(|rejected| (rejected.index, rejected.fault)).collect();
             let mut failed = HashSet::new();
@@ -147,10 +162,13 @@ impl<'a> Dispatch<'a> {
                     unsent.push((index, Unsent::Behind));
                 } else if let Some(fault) = faults.remove(&index) {
                     failed.insert(self.key(record));
+                    match (fault.next, self.wait.lock()) {
+                        (Next::Wait(delay), Ok(mut wait)) => *wait = Some(delay),
+                        _ => self.rejected.increment(1),
+                    }
                     unsent.push((index, Unsent::Rejected(fault)));
                 }
             }
-            self.rejected.increment(failed.len() as u64);
         }
         self.published.increment((records.len() - unsent.len()) as u64);
         Ok(unsent)

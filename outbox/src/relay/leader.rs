@@ -1,10 +1,10 @@
 //! The leader's pipeline. Reading, publishing and saving the position run side by side, and the position that
 //! is saved is always that of a page whose every message is published or set aside.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use evenkeel_store::{
-    Cause, Database, Error, Lease, Records, Result,
+    Cause, Error, Lease, Records, Result,
     held::{self, HeldKeys, Side},
 };
 use tokio::{
@@ -14,8 +14,9 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
-    COMMITTED, Relay,
+    Relay,
     dispatch::{Aside, Dispatch},
+    poll::{self, Page},
     schedule, subscription,
 };
 use crate::{
@@ -27,13 +28,6 @@ use crate::{
 const DUE_POLL: Duration = Duration::from_millis(250);
 /// The least time between two saves of the position. A crash repeats at most what was published in between.
 const SAVE_GAP: Duration = Duration::from_millis(100);
-/// The poll after a long quiet, which bounds the delay of the next message.
-const SLOWEST_POLL: Duration = Duration::from_millis(50);
-
-struct Page {
-    records: Records,
-    position: Position,
-}
 
 struct Positions {
     published: Position,
@@ -91,7 +85,7 @@ impl<'a> Leader<'a> {
 
     pub(super) async fn run(&self, publisher: &mut impl Publisher, stop: &CancellationToken) -> Result<()> {
         let (sender, pages) = mpsc::channel(1);
-        let reading = AbortOnDropHandle::new(tokio::spawn(read(
+        let reading = AbortOnDropHandle::new(tokio::spawn(poll::read(
             self.relay.database.clone(),
             self.reader().await,
             sender,
@@ -112,8 +106,10 @@ impl<'a> Leader<'a> {
             let retried = self.dispatch.retry_due(publisher).await?;
             let (records, _) = reader.read(&mut self.relay.database.session().await?).await?;
             let read = !records.is_empty();
-            self.publish(Page { records, position: reader.position().clone() }, publisher).await?;
-            if !(appended || retried || read) {
+            self.publish(&[records], reader.position().clone(), publisher).await?;
+            if let Some(wait) = self.dispatch.take_wait() {
+                sleep(wait).await;
+            } else if !(appended || retried || read) {
                 return self.save(None).await;
             }
         }
@@ -130,7 +126,10 @@ impl<'a> Leader<'a> {
         let mut more_due = false;
         while !stop.is_cancelled() {
             tokio::select! {
-                Some(page) = pages.recv() => self.publish(page, publisher).await?,
+                Some(page) = pages.recv() => {
+                    let (gathered, position) = poll::gather(page, &mut pages, publisher.pages_wanted()).await;
+                    self.publish(&gathered, position, publisher).await?;
+                }
                 () = async { if !more_due { retries.tick().await; } } => more_due = self.dispatch.retry_due(publisher).await?,
                 broken = publisher.watch() => return Err(broken),
                 () = stop.cancelled() => {}
@@ -139,14 +138,19 @@ impl<'a> Leader<'a> {
         self.save(None).await
     }
 
-    async fn publish(&self, page: Page, publisher: &mut impl Publisher) -> Result<()> {
-        let aside = self.dispatch.publish(&page.records, publisher).await?;
+    async fn publish(
+        &self,
+        pages: &[Records],
+        position: Position,
+        publisher: &mut impl Publisher,
+    ) -> Result<()> {
+        let aside = self.dispatch.publish(pages, publisher).await?;
         if aside.is_empty() {
-            self.positions.lock().await.published = page.position;
+            self.positions.lock().await.published = position;
             self.advanced.notify_one();
         } else {
             // The next page must find these keys held.
-            self.save(Some((&aside, page.position))).await?;
+            self.save(Some((&aside, position))).await?;
         }
         self.relay.health.beat();
         Ok(())
@@ -186,7 +190,7 @@ impl<'a> Leader<'a> {
     async fn keep_appending(&self) -> Result<()> {
         loop {
             match schedule::append_due(&self.relay.database, self.lease).await {
-                Ok(true) => super::wake(),
+                Ok(true) => poll::wake(),
                 Err(error) if error.cause() != Cause::Contention => return Err(error),
                 _ => sleep(DUE_POLL).await,
             }
@@ -208,27 +212,4 @@ impl<'a> Leader<'a> {
             }
         }
     }
-}
-
-/// Polls fast while messages flow and ever more slowly in a quiet spell. `NOTIFY` would halve writers' commit rate.
-async fn read(database: Database, mut reader: Reader, pages: mpsc::Sender<Page>) -> Result<()> {
-    let (mut last_found, mut last_sent) = (Instant::now(), None::<Instant>);
-    // Reading only once there is room keeps two pages in memory, and makes the next one as fresh as it can be.
-    while let Ok(room) = pages.reserve().await {
-        let committed = COMMITTED.notified();
-        let (records, more) = reader.read(&mut database.session().await?).await?;
-        let found = !records.is_empty();
-        // An empty page now and then shows that the pipeline is alive.
-        if found || last_sent.is_none_or(|sent| sent.elapsed() > Duration::from_secs(1)) {
-            room.send(Page { records, position: reader.position().clone() });
-            last_sent = Some(Instant::now());
-        }
-        if found || more {
-            last_found = Instant::now();
-        } else {
-            let _ = tokio::time::timeout((last_found.elapsed() / 20).min(SLOWEST_POLL), committed).await;
-        }
-    }
-    // The receiver goes only with the leader, which reports the outcome.
-    std::future::pending().await
 }

@@ -2,6 +2,7 @@
 
 mod dispatch;
 mod leader;
+mod poll;
 pub(crate) mod schedule;
 mod subscription;
 
@@ -9,23 +10,14 @@ use std::time::Duration;
 
 use evenkeel_store::{Database, Error, Health, Lease, Result, RetryPolicy, Supervisor, holder_name};
 use leader::Leader;
-use tokio::{
-    sync::Notify,
-    time::{sleep, timeout},
-};
+pub(crate) use poll::wake;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::Publisher;
 
 /// What a shutdown may take: to finish the page in hand, to close the publisher, and to hand over the lease.
 const GRACE: Duration = Duration::from_secs(8);
-
-static COMMITTED: Notify = Notify::const_new();
-
-/// Tells the relays of this process that there is something to read.
-pub(crate) fn wake() {
-    COMMITTED.notify_waiters();
-}
 
 /// Publishes an outbox. Any number may run: one leads under a lease, and the others stand by.
 #[derive(Clone, Debug)]

@@ -74,7 +74,7 @@ impl HeldKeys {
     /// Learns which keys are held. Call it once the takeover has committed.
     pub async fn load(&self, session: &mut Session) -> Result<()> {
         let keys = self.our_keys("SELECT key_hash FROM evenkeel_held_keys").patient();
-        keys.for_each(session, |row| row.get(0).map(|key| self.filter.insert(KeyHash(key)))).await
+        keys.for_each(session, |row| self.remember(&row)).await
     }
 
     fn due_keys(&self, limit: usize) -> Sql<'_> {

@@ -11,7 +11,9 @@
 //! One that succeeds is deleted, and a person may turn any into `discarded`. These rules keep the order:
 //!
 //! - A key has at most one `retrying` or `parked` message, and none of its others runs before that one.
-//! - Only the key's owner, under its lease or fence, adds messages to a key or deletes its row.
+//! - Only the key's owner, under its lease or fence, runs its messages or deletes its row.
+//! - A key that has moved to another partition may come to another instance. That one adds its messages under the
+//!   lock on the key's row, and becomes the owner unless the key is claimed.
 //! - Messages run only while their key is *claimed*, and people can change them only while it is not.
 
 mod claim;
@@ -29,7 +31,7 @@ use jiff::Timestamp;
 pub use review::{Attempt, Decision, Entry, Selection, State, sweep};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{Executor, Insert, Record, Result, RetryPolicy, Tx, Value, sql};
+use crate::{Error, Executor, Insert, Record, Result, RetryPolicy, Row, Tx, Value, sql};
 
 const MAX_ERROR_CHARS: usize = 2000;
 const MAX_HISTORY: usize = 20;
@@ -52,7 +54,7 @@ impl Side {
     }
 }
 
-/// A message's key, hashed with its owner, partition and topic. It is stored, so the hash must never change.
+/// A message's key, hashed with its owner, scope and topic. It is stored, so the hash must never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct KeyHash(i64);
 
@@ -80,6 +82,8 @@ pub enum Next {
     RetryAfter(Duration),
     /// Wait for a person.
     Park,
+    /// It has not failed, but its outcome is not known yet: ask again after this long. That counts as no attempt.
+    Wait(Duration),
 }
 
 /// A message to be held.
@@ -122,10 +126,10 @@ impl HeldKeys {
         Self { side, owner: owner.into(), parts, retry, seed, filter: Filter::new() }
     }
 
-    /// The key of a message. One with no key is a key of its own.
-    pub fn key(&self, part: &str, topic: &str, key: Option<&[u8]>, id: &str) -> KeyHash {
+    /// The key of a message. One with no key is a key of its own, and keys of different scopes never meet.
+    pub fn key(&self, scope: &str, topic: &str, key: Option<&[u8]>, id: &str) -> KeyHash {
         let seed = self.seed ^ u64::from(key.is_none());
-        let parts = [part.as_bytes(), topic.as_bytes(), key.unwrap_or(id.as_bytes())];
+        let parts = [scope.as_bytes(), topic.as_bytes(), key.unwrap_or(id.as_bytes())];
         KeyHash(parts.iter().fold(seed, |seed, part| xxh3_64_with_seed(part, seed)).cast_signed())
     }
 
@@ -137,6 +141,16 @@ impl HeldKeys {
     /// Whether nothing has been held since the takeover.
     pub fn is_unused(&self) -> bool {
         self.filter.is_empty()
+    }
+
+    /// Learns which of these keys are held in other partitions, so that [`may_hold`](Self::may_hold) knows them too.
+    pub async fn look_up(&self, on: &mut impl Executor, keys: Vec<KeyHash>) -> Result<()> {
+        let held = sql("SELECT key_hash FROM evenkeel_held_keys WHERE key_hash = ANY($1)");
+        held.bind(Value::list(keys)).for_each(on, |row| self.remember(&row)).await
+    }
+
+    fn remember(&self, row: &Row) -> Result<()> {
+        row.get(0).map(|key| self.filter.insert(KeyHash(key)))
     }
 
     /// Which of these keys are held. In a transaction, they stay so until it ends.
@@ -172,7 +186,13 @@ impl HeldKeys {
             .column("part", firsts.iter().map(|(hold, _)| hold.part))
             .converted("due_at", "{now + ?}", firsts.iter().map(|(_, charge)| delay(charge)))
             .if_absent();
-        let charges = charges.iter().copied();
+        let mut others = HashSet::new();
+        if keys.execute(tx).await? < firsts.len() as u64 && self.side == Side::Consumer {
+            others = self.adopt(tx, firsts.iter().map(|(hold, _)| (hold.key, hold.part)).collect()).await?;
+        }
+        // Such a key may have a failed message already, so ours only waits.
+        let charges =
+            holds.iter().zip(&charges).map(|(hold, charge)| charge.filter(|_| !others.contains(&hold.key)));
         let records: Vec<_> = holds.iter().map(|hold| hold.record).collect();
         let messages = copies(self.side, &self.owner, &records)
             .column("key_hash", holds.iter().map(|hold| hold.key))
@@ -186,9 +206,34 @@ impl HeldKeys {
             .converted("due_at", "{now + ?}", charges.map(|charge| charge.and_then(|charge| charge.delay)))
             // Only a subscription that reads the log again can meet its own rows.
             .if_absent();
-        keys.execute(tx).await?;
-        messages.execute(tx).await?;
-        Ok(())
+        messages.execute(tx).await.map(drop)
+    }
+
+    /// Locks these keys, and returns those that another instance held. They move to the partitions given.
+    async fn adopt(&self, tx: &mut Tx<'_>, keys: HashMap<KeyHash, &str>) -> Result<HashSet<KeyHash>> {
+        let stored = sql("SELECT key_hash, part FROM evenkeel_held_keys
+                          WHERE key_hash = ANY($1) ORDER BY key_hash {for update}");
+        let rows = stored.bind(Value::list(keys.keys().copied())).rows(tx).await?;
+        if rows.len() < keys.len() {
+            return Err(Error::Fenced("another instance has just released a held key".into()));
+        }
+        let mut moved = HashMap::<_, Vec<_>>::new();
+        for row in rows {
+            let key = KeyHash(row.get(0)?);
+            if !self.parts.contains(&row.get(1)?) {
+                moved.entry(keys[&key]).or_default().push(key);
+            }
+        }
+        for (part, keys) in &moved {
+            // A claimed key is written too, so that an attempt with an older snapshot cannot take it for empty.
+            sql("UPDATE evenkeel_held_keys SET part = CASE WHEN claimed = 0 THEN $2 ELSE part END
+                 WHERE key_hash = ANY($1)")
+            .bind(Value::list(keys.iter().copied()))
+            .bind(*part)
+            .execute(tx)
+            .await?;
+        }
+        Ok(moved.into_values().flatten().collect())
     }
 
     fn charge(&self, fault: &Fault, earlier_attempts: i64, history: Option<&str>) -> Charge {
@@ -198,6 +243,16 @@ impl HeldKeys {
             Next::Retry => by_policy,
             Next::RetryAfter(delay) => by_policy.map(|_| delay),
             Next::Park => None,
+            Next::Wait(delay) => {
+                let (error, history) = (fault.error.clone(), history.unwrap_or("[]").into());
+                return Charge {
+                    state: State::Held,
+                    attempts: earlier_attempts,
+                    delay: Some(delay),
+                    error,
+                    history,
+                };
+            }
         };
         // PostgreSQL's text cannot hold NUL, and an error may quote a payload.
         let error: String = fault.error.chars().filter(|c| *c != '\0').take(MAX_ERROR_CHARS).collect();
