@@ -1,4 +1,4 @@
--- A ULID: the millisecond, and 64 random bits. `gen_random_uuid` would cost as much as all the rest.
+-- A ULID: the millisecond, and a 64-bit hash of a random number, which is far cheaper than `gen_random_uuid`.
 -- The microsecond and the process are mixed in, since a writer may have seeded `random`.
 CREATE FUNCTION evenkeel_ulid() RETURNS text LANGUAGE plpgsql VOLATILE AS $$
 DECLARE

@@ -24,7 +24,7 @@ pub enum Status {
     Pending,
     /// The broker, or every local consumer, has it.
     Published,
-    /// It waits behind a failed message of its key.
+    /// It waits behind a failed message of its key, or for a slow local handler.
     Held,
     /// It could not be published. It is tried again at `due_at`, or else waits for a person.
     Failed,
