@@ -21,7 +21,8 @@ use crate::{
     received::Headers,
 };
 
-const FEED_MESSAGES: usize = 1000;
+/// Each feed costs a look-up in the database.
+const FEED_MESSAGES: usize = 4000;
 const FEED_BYTES: usize = 1 << 20;
 
 pub(super) struct Fetcher {
