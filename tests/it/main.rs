@@ -38,6 +38,7 @@ mod commands;
 mod compare;
 mod dashboard;
 mod delivery;
+mod durability;
 mod enqueue;
 mod failures;
 mod guards;

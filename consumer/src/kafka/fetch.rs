@@ -1,6 +1,6 @@
 //! Reading partitions from given offsets.
 
-use std::{collections::HashMap, panic::AssertUnwindSafe};
+use std::{collections::HashMap, panic::AssertUnwindSafe, sync::Arc};
 
 use evenkeel_outbox::{Kafka, Record, kafka::Context, wire};
 use evenkeel_store::{Error, Result};
@@ -17,11 +17,12 @@ use tokio::sync::mpsc;
 use super::member::Partitions;
 use crate::{
     Received,
-    lanes::{Arrival, Feed},
+    lanes::{Arrival, Feed, Lanes},
     received::Headers,
 };
 
-const FEED_MESSAGES: usize = 1000;
+/// Each feed costs a look-up in the database.
+const FEED_MESSAGES: usize = 4000;
 const FEED_BYTES: usize = 1 << 20;
 
 pub(super) struct Fetcher {
@@ -79,7 +80,7 @@ impl Fetcher {
         Ok(fetcher)
     }
 
-    pub(super) async fn feed(self, lanes: mpsc::Sender<Feed>) -> Stopped {
+    pub(super) async fn feed(self, lanes: Arc<Lanes>, feed: mpsc::Sender<Feed>) -> Stopped {
         let mut stream = self.client.as_ref().expect("it is taken only on drop").stream();
         loop {
             let (mut messages, mut bytes) = (Vec::new(), 0);
@@ -120,7 +121,10 @@ impl Fetcher {
                     next = stream.next().now_or_never().flatten();
                 }
             }
-            if lanes.send(Feed { messages, settled: None }).await.is_err() {
+            if let Err(error) = lanes.look_up(&messages).await {
+                return Stopped::Failed(error);
+            }
+            if feed.send(Feed { messages, settled: None }).await.is_err() {
                 // The lanes have ended, and report why.
                 return std::future::pending().await;
             }
