@@ -4,6 +4,7 @@ mod compare;
 mod config;
 mod dead_letters;
 mod demo;
+mod ids;
 mod messages;
 mod migrate;
 mod monitoring;
@@ -85,6 +86,8 @@ enum Command {
     Diff(Box<compare::DiffArgs>),
     /// Prints every row of a source as it is read
     Preview(Box<compare::PreviewArgs>),
+    /// Prints new ids, one a line
+    Id(ids::Args),
 }
 
 async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
@@ -93,6 +96,7 @@ async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
         Command::Diff(args) => return compare::diff(*args, &global).await,
         Command::Preview(args) => return compare::preview(*args, &global).await,
         Command::Demo(args) => return demo::run(args, settings()?).await,
+        Command::Id(args) => ids::run(args, settings()?).await?,
         Command::Migrate(args) => migrate::run(args, settings()?).await?,
         Command::Relay(args) => services::run(Parts::Relay, args, settings()?).await?,
         Command::Consume { name, args } => services::run(Parts::Consumers(name), args, settings()?).await?,

@@ -14,7 +14,8 @@ use crate::{compare::printable, settings::Settings};
 pub(crate) async fn run(settings: Settings) -> Result<()> {
     let database = settings.checked_database().await?;
     let outbox = Messages::new(&database).backlog().await?;
-    let leaders = Lease::holders(&database).await?;
+    let mut leaders = Lease::holders(&database).await?;
+    leaders.retain(|(lease, _)| !lease.starts_with(evenkeel_idgen::LEASE_PREFIX));
     let counts = DeadLetters::new(&database).counts().await?;
 
     let (pending, scheduled, held, failed) = (outbox.pending, outbox.scheduled, outbox.held, outbox.failed);

@@ -1,34 +1,49 @@
-//! Ids that sort by the time at which they were made.
+//! Ids that never collide, of three kinds.
 //!
+//! | Kind | Size | Sorts by | Needs the database |
+//! |---|---|---|---|
+//! | [`ulid()`] | 128 bits | Time | Never |
+//! | [`Snowflakes`] | 64 bits | Time | Every few seconds, to keep its worker number |
+//! | [`Segments`] | 64 bits | The order of issue, within a process | For each block of numbers, ahead of need |
+//!
+//! ```no_run
+//! # async fn example(pool: sqlx::PgPool) -> Result<(), Box<dyn std::error::Error>> {
+//! use evenkeel_idgen::{Counter, Space, ulid};
+//!
+//! let payments = Space::new(&pool).snowflakes().await?;
+//! let receipts = Counter::new(&pool, "receipts").start(100_000).segments().await?;
+//!
+//! sqlx::query("INSERT INTO payments (id, receipt, trace) VALUES ($1, $2, $3)")
+//!     .bind(payments.next().await?)
+//!     .bind(receipts.next().await?)
+//!     .bind(ulid())
+//!     .execute(&pool)
+//!     .await?;
+//! # Ok(())
+//! # }
 //! ```
-//! let (first, second) = (evenkeel_idgen::ulid(), evenkeel_idgen::ulid());
-//! assert!(first < second);
-//! assert_eq!(first.to_string().len(), 26);
-//! ```
+//!
+//! Any number of processes may run with the same settings. A generator that cannot be sure of an id returns an error.
+//!
+//! The features `postgres`, `mysql` and `sqlite` choose the drivers. With none there are only ULIDs.
 
-use std::sync::{Mutex, PoisonError};
+#[cfg(feature = "database")]
+mod binding;
+mod id;
+#[cfg(feature = "database")]
+mod segments;
+#[cfg(feature = "database")]
+mod snowflake;
+#[cfg(feature = "database")]
+mod supply;
+mod ulid;
 
-use ulid::Generator;
-pub use ulid::Ulid;
+#[cfg(feature = "database")]
+pub use evenkeel_store::{Database, Error, Health, Result};
+pub use id::{Id, InvalidId};
+#[cfg(feature = "database")]
+pub use segments::{Counter, Segments};
+#[cfg(feature = "database")]
+pub use snowflake::{LEASE_PREFIX, Layout, Parts, Snowflakes, Space};
 
-static GENERATOR: Mutex<Generator> = Mutex::new(Generator::new());
-
-/// A ULID above every other that this process has made, also when the clock steps back.
-pub fn ulid() -> Ulid {
-    let mut generator = GENERATOR.lock().unwrap_or_else(PoisonError::into_inner);
-    generator.generate().unwrap_or_else(|overflow| overflow.commit_overflow_increment())
-}
-
-#[cfg(test)]
-mod tests {
-    use std::{collections::HashSet, thread};
-
-    #[test]
-    fn ids_rise_in_each_thread_and_never_repeat() {
-        let make = || (0..20_000).map(|_| super::ulid()).collect::<Vec<_>>();
-        let threads = [(); 4].map(|()| thread::spawn(make));
-        let runs = threads.map(|thread| thread.join().unwrap());
-        assert!(runs.iter().all(|run| run.is_sorted()));
-        assert_eq!(runs.iter().flatten().collect::<HashSet<_>>().len(), 80_000);
-    }
-}
+pub use self::ulid::{Ulid, ulid};

@@ -21,13 +21,22 @@ pub struct Migration {
 }
 
 /// Every step, oldest first.
-pub const MIGRATIONS: &[Migration] = &[Migration {
-    version: 1,
-    compatible_with: 1,
-    postgres: include_str!("../postgres/0001_delivery.sql"),
-    mysql: include_str!("../mysql/0001_delivery.sql"),
-    sqlite: include_str!("../sqlite/0001_delivery.sql"),
-}];
+pub const MIGRATIONS: &[Migration] = &[
+    Migration {
+        version: 1,
+        compatible_with: 1,
+        postgres: include_str!("../postgres/0001_delivery.sql"),
+        mysql: include_str!("../mysql/0001_delivery.sql"),
+        sqlite: include_str!("../sqlite/0001_delivery.sql"),
+    },
+    Migration {
+        version: 2,
+        compatible_with: 1,
+        postgres: include_str!("../postgres/0002_ids.sql"),
+        mysql: include_str!("../mysql/0002_ids.sql"),
+        sqlite: include_str!("../sqlite/0002_ids.sql"),
+    },
+];
 
 /// What a role needs at run time on every server: rights, and the tables that they apply to.
 pub const GRANTS: &[(&str, &[&str])] = &[
@@ -35,6 +44,8 @@ pub const GRANTS: &[(&str, &[&str])] = &[
     ("SELECT, INSERT", &["evenkeel_outbox"]),
     ("SELECT, UPDATE", &["evenkeel_log"]),
     ("SELECT, INSERT, UPDATE", &["evenkeel_leases", "evenkeel_subscriptions", "evenkeel_consumers"]),
+    ("SELECT, INSERT", &["evenkeel_id_spaces"]),
+    ("SELECT, INSERT, UPDATE", &["evenkeel_id_workers", "evenkeel_id_counters"]),
     (
         "SELECT, INSERT, UPDATE, DELETE",
         &["evenkeel_held", "evenkeel_held_keys", "evenkeel_inbox", "evenkeel_offsets", "evenkeel_requests"],

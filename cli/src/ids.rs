@@ -1,0 +1,96 @@
+//! `evenkeel id`.
+
+use std::{
+    fmt::Display,
+    io::{self, BufWriter, Stdout, Write},
+};
+
+use anyhow::Result;
+use evenkeel_idgen::{Counter, Id, Snowflakes, Space, ulid};
+
+use crate::{output::Format, settings::Settings};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    kind: Kind,
+    /// How many
+    #[arg(short = 'n', long, global = true, value_name = "N", default_value_t = 1)]
+    count: u64,
+}
+
+#[derive(clap::Subcommand)]
+enum Kind {
+    /// ULIDs, which need no database
+    Ulid,
+    /// Time-based 64-bit ids, under a worker number that is leased from the database
+    Snowflake {
+        /// The space within which they are unique
+        #[arg(long, value_name = "NAME", default_value = "default")]
+        space: String,
+        /// The business code that they carry
+        #[arg(long, value_name = "CODE", default_value_t = 0)]
+        business: u16,
+        /// Prints what this id says, in place of new ones
+        #[arg(long, value_name = "ID", conflicts_with = "business")]
+        decode: Option<Id>,
+    },
+    /// Consecutive numbers from a counter in the database
+    Segment {
+        /// The counter, which its first use creates
+        #[arg(long, value_name = "NAME", default_value = "default")]
+        counter: String,
+        /// The lowest number to give out. A counter never moves back
+        #[arg(long, value_name = "N", default_value_t = 1)]
+        start: i64,
+    },
+}
+
+pub(crate) async fn run(Args { kind, count }: Args, settings: Settings) -> Result<()> {
+    let mut lines = Lines { out: BufWriter::with_capacity(64 << 10, io::stdout()), format: settings.format };
+    match kind {
+        Kind::Ulid => (0..count).try_for_each(|_| lines.print(ulid()))?,
+        Kind::Snowflake { space, business, decode } => {
+            let space = Space::new(settings.checked_database().await?).named(&space);
+            if let Some(id) = decode {
+                let parts = space.current_layout().await?.decode(id)?;
+                let (time, business, worker, counter) =
+                    (parts.time, parts.business, parts.worker, parts.counter);
+                let text = format!("{time:.3}, business {business}, worker {worker}, counter {counter}");
+                return settings.format.print(&parts, text);
+            }
+            let ids = space.snowflakes().await?;
+            let printed = print_snowflakes(&ids, business, count, &mut lines).await;
+            // Also after an error, or a loop in a shell would use up the worker numbers.
+            ids.close().await;
+            printed?;
+        }
+        Kind::Segment { counter, start } => {
+            let counter = Counter::new(settings.checked_database().await?, &counter).start(start);
+            counter.reserve(count).await?.try_for_each(|id| lines.print(id))?;
+        }
+    }
+    Ok(lines.out.flush()?)
+}
+
+async fn print_snowflakes(ids: &Snowflakes, business: u16, count: u64, lines: &mut Lines) -> Result<()> {
+    let ids = ids.business(business)?;
+    for _ in 0..count {
+        lines.print(ids.next().await?)?;
+    }
+    Ok(())
+}
+
+struct Lines {
+    out: BufWriter<Stdout>,
+    format: Format,
+}
+
+impl Lines {
+    fn print(&mut self, id: impl Display) -> io::Result<()> {
+        match self.format {
+            Format::Json => writeln!(self.out, r#"{{"id":"{id}"}}"#),
+            _ => writeln!(self.out, "{id}"),
+        }
+    }
+}
