@@ -3,6 +3,7 @@
 mod compare;
 mod delivery;
 mod report;
+mod request_path;
 
 use anyhow::Result;
 use clap::Parser;
@@ -15,11 +16,15 @@ enum Benchmark {
     Delivery(delivery::Options),
     /// `evenkeel diff`, against DuckDB and reladiff
     Compare(compare::Options),
+    /// Ids, the cache and the buffer, against the `ulid` crate, moka and writing directly
+    #[command(subcommand)]
+    RequestPath(request_path::Part),
 }
 
 fn main() -> Result<()> {
     match Benchmark::parse() {
         Benchmark::Delivery(options) => delivery::run(options),
         Benchmark::Compare(options) => compare::run(options),
+        Benchmark::RequestPath(part) => request_path::run(part),
     }
 }

@@ -61,6 +61,11 @@ impl Local {
         Self { twice: true, ..self }
     }
 
+    /// The name of the one partition that a whole subscription is. Its offsets only count its deliveries.
+    pub fn partition(subscription: &Subscription) -> String {
+        format!("local:{}/{}", subscription.source, subscription.name)
+    }
+
     /// The records as consumers see them, but for those that are rejected and those behind them.
     fn receive(&self, records: &[Record<'_>]) -> (Vec<Received>, Vec<Rejection>) {
         let topics: HashSet<_> = self.consumers.iter().flat_map(|consumer| consumer.topics()).collect();
@@ -139,8 +144,7 @@ impl Publisher for Local {
     async fn open(&mut self, subscription: &Subscription) -> Result<()> {
         self.running.clear();
         self.health = subscription.health.clone();
-        // The whole subscription is one partition, whose offsets only count its deliveries.
-        let part = format!("local:{}/{}", subscription.source, subscription.name);
+        let part = Self::partition(subscription);
         for consumer in &self.consumers {
             consumer.database.disconnect();
             consumer.database.check().await?;

@@ -50,6 +50,7 @@ pub use evenkeel_store::{
 pub use filter::Filter;
 #[cfg(feature = "kafka")]
 pub use kafka::Kafka;
+pub use log::tail::{INVALIDATIONS, Tail};
 pub use message::{Message, MessageId, check_topic};
 pub use messages::{Backlog, Messages};
 pub use publisher::{Publisher, Rejection, Subscription};

@@ -17,6 +17,7 @@
 //! A test that does not disturb its server uses one of the [`shared`] ones instead.
 
 mod certificate;
+mod clock;
 mod command;
 mod daemon;
 pub mod install;
@@ -27,9 +28,11 @@ mod pgbouncer;
 mod port;
 mod postgres;
 mod proxy;
+mod redis;
 mod scratch;
 pub mod shared;
 
+pub use clock::Clock;
 pub use command::Run;
 pub use daemon::Daemon;
 pub use kafka::Kafka;
@@ -38,4 +41,5 @@ pub use pgbouncer::PgBouncer;
 pub use port::Port;
 pub use postgres::Postgres;
 pub use proxy::Proxy;
+pub use redis::Redis;
 pub use scratch::Scratch;

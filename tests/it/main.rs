@@ -45,6 +45,7 @@ mod kafka;
 mod log_order;
 mod outages;
 mod processes;
+mod request_path;
 mod restore;
 mod retention;
 mod rig;

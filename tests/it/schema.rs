@@ -19,7 +19,8 @@ async fn of_many_migrations_at_once_one_applies_and_all_succeed() {
         let migrate = async |()| {
             Database::create(&db.admin_url.parse().unwrap()).unwrap().migrate(db.role()).await.unwrap()
         };
-        assert_eq!(join_all([(); 6].map(migrate)).await.iter().sum::<usize>(), 1, "{server:?}");
+        let applied = join_all([(); 6].map(migrate)).await;
+        assert_eq!(applied.iter().filter(|steps| **steps > 0).count(), 1, "{server:?}");
         db.app.check().await.unwrap();
     }
 }

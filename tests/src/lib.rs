@@ -4,6 +4,7 @@
 
 pub mod chaos;
 mod db;
+pub mod ledger;
 mod process;
 mod topic;
 

@@ -4,6 +4,7 @@ mod mysql;
 mod postgres;
 mod retention;
 mod sqlite;
+pub(crate) mod tail;
 
 use evenkeel_store::{Dialect, Executor, Records, Result, Session, Sql, Tx, sql};
 pub(crate) use retention::remove_old;

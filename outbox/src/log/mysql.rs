@@ -23,6 +23,14 @@ pub(crate) struct Position {
 }
 
 impl Position {
+    /// Rows that have no stamp yet come after it, however old they are.
+    pub(super) async fn end(session: &mut Session) -> Result<Self> {
+        Ok(Self {
+            batch: sql("SELECT last_batch FROM evenkeel_log").row(session).await?.get(0)?,
+            seq: i64::MAX,
+        })
+    }
+
     pub(super) async fn load(tx: &mut Tx<'_>, subscription: &str) -> Result<Self> {
         let stored = sql("SELECT last_batch, last_seq FROM evenkeel_subscriptions WHERE name = $1");
         let row = stored.bind(subscription).row(tx).await?;

@@ -57,6 +57,12 @@ pub(super) struct Progress {
 }
 
 impl Position {
+    pub(super) async fn end(session: &mut Session) -> Result<Self> {
+        let row = sql(format!("SELECT pg_current_snapshot()::text, {LAST_SEQ}")).row(session).await?;
+        let mark = Mark { snapshot: row.get(0)?, seq: row.get(1)? };
+        Ok(Self { floor: 0, done: mark.clone(), open: mark, last: 0, restored: false })
+    }
+
     pub(super) async fn load(tx: &mut Tx<'_>, subscription: &str) -> Result<Self> {
         // A row's `xmin` survives freezing and rewriting, and changes only when it is inserted anew.
         // A subscription that has never saved its position asks the log's own row.

@@ -12,6 +12,10 @@ pub(crate) struct Position {
 }
 
 impl Position {
+    pub(super) async fn end(session: &mut Session) -> Result<Self> {
+        Ok(Self { seq: sql("SELECT coalesce(max(seq), 0) FROM evenkeel_outbox").row(session).await?.get(0)? })
+    }
+
     pub(super) async fn load(tx: &mut Tx<'_>, subscription: &str) -> Result<Self> {
         let row = sql("SELECT last_seq FROM evenkeel_subscriptions WHERE name = $1")
             .bind(subscription)

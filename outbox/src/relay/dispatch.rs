@@ -66,7 +66,7 @@ impl<'a> Dispatch<'a> {
                 aside.scheduled.push(record);
             } else if !held.is_empty() && held.contains(&self.key(&record)) {
                 aside.held.push((record, None));
-            } else {
+            } else if record.topic != crate::INVALIDATIONS {
                 free.push(record);
             }
         }
