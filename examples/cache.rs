@@ -7,7 +7,7 @@ use evenkeel_cache::{Cache, Caches, Database};
 use sqlx::SqlitePool;
 
 async fn instance(name: &'static str, pool: SqlitePool) -> anyhow::Result<(Caches, Cache<String, i64>)> {
-    let caches = Caches::new(&pool).start().await?;
+    let caches = Caches::builder(&pool).start().await?;
     let limits = caches.cache("limits").load(move |account: String| {
         println!("{name} loads {account} from the database");
         let pool = pool.clone();

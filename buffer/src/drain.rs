@@ -4,6 +4,7 @@
 //! Only then does the journal forget the slice. So a crash in between repeats the slice, and the inbox skips it.
 
 use std::{
+    collections::HashSet,
     convert::Infallible,
     sync::Arc,
     time::{Duration, Instant},
@@ -98,7 +99,7 @@ impl Drain {
         let parts = self.parts.clone();
         let slice = parts.journal.oldest(count).await?;
         let (topic, source) = (self.subscription.name.clone(), &parts.journal.source);
-        self.publish(&slice.records(&topic, source)?).await?;
+        self.publish(slice.records(&topic, source)?).await?;
         timeout(3 * parts.patience, parts.set_aside.review())
             .await
             .map_err(|_| silence(3 * parts.patience))??;
@@ -110,7 +111,7 @@ impl Drain {
 
     /// Fails if no write is applied for a while. That is long enough for one that hangs to time out in its batch,
     /// time out alone, and be set aside.
-    async fn publish(&mut self, records: &[Record<'_>]) -> Result<()> {
+    async fn publish(&mut self, records: Vec<Record<'_>>) -> Result<()> {
         let (tally, limit) = (&self.tally, 3 * self.parts.patience);
         let stalled = async {
             loop {
@@ -121,11 +122,29 @@ impl Drain {
                 }
             }
         };
-        let rejected = tokio::select! {
-            rejected = self.local.publish(records) => rejected?,
-            stalled = stalled => return Err(stalled),
+        tokio::select! {
+            published = publish_all(&mut self.local, records) => published,
+            stalled = stalled => Err(stalled),
+        }
+    }
+}
+
+/// A publisher may hand records back. Each then goes again, with the later ones of its key.
+async fn publish_all(local: &mut Local, mut records: Vec<Record<'_>>) -> Result<()> {
+    loop {
+        let returned: HashSet<_> =
+            local.publish(&records).await?.iter().map(|rejection| rejection.index).collect();
+        if returned.is_empty() {
+            return Ok(());
+        }
+        let mut keys = HashSet::new();
+        let unfinished = |(index, record): (usize, _)| {
+            let Record { key, .. } = record;
+            keys.extend(returned.contains(&index).then_some(key));
+            keys.contains(&key).then_some(record)
         };
-        rejected.first().map_or(Ok(()), |rejection| Err(Error::Setup(rejection.fault.error.clone())))
+        records = records.into_iter().enumerate().filter_map(unfinished).collect();
+        sleep(GAP).await;
     }
 }
 

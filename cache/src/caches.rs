@@ -66,8 +66,7 @@ pub struct Caches {
 
 impl Caches {
     /// Describes those of this database, which must be the primary that writers commit to.
-    #[expect(clippy::new_ret_no_self, reason = "they exist only once started")]
-    pub fn new(database: impl Into<Database>) -> Settings {
+    pub fn builder(database: impl Into<Database>) -> Settings {
         Settings {
             database: database.into(),
             poll: Duration::from_millis(20),

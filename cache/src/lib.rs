@@ -4,7 +4,7 @@
 //! # async fn example(pool: sqlx::PgPool) -> Result<(), Box<dyn std::error::Error>> {
 //! use evenkeel_cache::{Cache, Caches};
 //!
-//! let caches = Caches::new(&pool).start().await?;
+//! let caches = Caches::builder(&pool).start().await?;
 //! let reads = pool.clone();
 //! let limits: Cache<i64, i64> = caches.cache("limits").load(move |account| {
 //!     let pool = reads.clone();

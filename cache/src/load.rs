@@ -66,9 +66,10 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Load<K, V> {
         #[cfg(feature = "redis")]
         let fill =
             cache.shared.as_ref().zip(claims).map(|(shared, claims)| shared.fill(claims, &values, &lives));
-        for ((key, flight), (value, life)) in self.flights.drain(..).zip(values.into_iter().zip(lives)) {
-            cache.memory.land(key, &flight, Ok(value), began + life);
+        for ((key, flight), (value, life)) in self.flights.iter().zip(values.into_iter().zip(lives)) {
+            cache.memory.land(key, flight, Ok(value), began + life);
         }
+        self.flights.clear();
         #[cfg(feature = "redis")]
         if let Some(fill) = fill {
             fill.await;
@@ -83,22 +84,20 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Load<K, V> {
         let shared = shared.as_ref().filter(|_| self.flights.iter().all(|(_, flight)| flight.began_fresh))?;
         let keys: Vec<_> = self.flights.iter().map(|(key, _)| key).collect();
         let (found, claims) = shared.look_up(&keys, policy.timeout).await?;
-        for ((key, flight), found) in std::mem::take(&mut self.flights).into_iter().zip(found) {
-            match found {
-                Some((value, life)) => {
-                    meters.shared_hits.increment(1);
-                    memory.land(key, &flight, Ok(value), began + life);
-                }
-                None => self.flights.push((key, flight)),
+        for ((key, flight), found) in self.flights.iter().zip(found) {
+            if let Some((value, life)) = found {
+                meters.shared_hits.increment(1);
+                memory.land(key, flight, Ok(value), began + life);
             }
         }
+        self.flights.retain(|(_, flight)| !flight.outcome.initialized());
         Some(claims)
     }
 
     fn fail(&mut self, cause: Boxed) {
         let (memory, error) = (&self.cache.memory, LoadError::new(&self.cache.name, cause));
         for (key, flight) in self.flights.drain(..) {
-            memory.land(key, &flight, Err(error.clone()), 0);
+            memory.land(&key, &flight, Err(error.clone()), 0);
         }
     }
 }

@@ -112,17 +112,18 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Memory<K, V> {
     /// Ends a load. Its value is stored until `expires`, unless it was overtaken.
     pub(crate) fn land(
         &self,
-        key: K,
+        key: &K,
         flight: &Arc<Flight<V>>,
         outcome: Result<Option<V>, LoadError>,
         expires: u64,
     ) {
         let stored = outcome.as_ref().ok().filter(|_| expires > clock::now()).cloned();
         let mut flights = self.flights();
-        if flights.get(&key).is_some_and(|current| Arc::ptr_eq(current, flight)) {
-            flights.remove(&key);
+        if flights.get(key).is_some_and(|current| Arc::ptr_eq(current, flight)) {
+            flights.remove(key);
             if let Some(value) = stored {
-                self.entries.insert(key, Entry { value, expires, era: self.era.load(Ordering::Acquire) });
+                self.entries
+                    .insert(key.clone(), Entry { value, expires, era: self.era.load(Ordering::Acquire) });
             }
         }
         drop(flights);

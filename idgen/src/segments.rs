@@ -142,6 +142,8 @@ impl Segments {
     /// The next id. With none in stock it waits up to 3 s for the database, and then fails.
     #[inline]
     pub async fn next(&self) -> Result<Id> {
+        // A caller in a tight loop would otherwise keep the refill from running.
+        tokio::task::coop::consume_budget().await;
         match self.try_next() {
             Some(id) => Ok(id),
             None => Box::pin(self.shared.supply.wait(|| self.try_next())).await,

@@ -16,11 +16,11 @@ use super::{migrated, nanoseconds_each};
 use crate::report::Table;
 
 const KEYS: usize = 8192;
-const CALLS: usize = 2_000_000;
+const CALLS: usize = 100_000;
 
 pub(super) async fn run() -> Result<()> {
     let postgres = Postgres::start()?;
-    let caches = Caches::new(migrated(&postgres.url()).await?).start().await?;
+    let caches = Caches::builder(migrated(&postgres.url()).await?).start().await?;
     println!("## Integer keys\n\n{}", compare(&caches, "integers", |number| number).await?);
     println!(
         "## String keys\n\n{}",
@@ -46,7 +46,8 @@ async fn compare<K: Key>(caches: &Caches, name: &str, key: fn(usize) -> K) -> Re
     fastrand::Rng::with_seed(1).shuffle(&mut keys);
 
     let mut table = Table::default();
-    for _ in 0..7 {
+    // Many short rounds, since two threads' speed depends on where the host puts them at the moment.
+    for _ in 0..31 {
         for (unit, threads) in [("ns, 1 thread", 1), ("ns, 2 threads", 2)] {
             let mut record = |contender, time| table.record(contender, &vec![(unit, time)]);
             record("moka::sync", nanoseconds_each(threads, CALLS, async |n| blocking.get(&keys[n % KEYS])));

@@ -14,7 +14,7 @@ use super::{migrated, nanoseconds_each};
 use crate::report::Table;
 
 const ROUNDS: usize = 3;
-const CALLS: usize = 5_000_000;
+const CALLS: usize = 1_000_000;
 /// Ids a second, for the segments.
 const DEMAND: f64 = 10_000_000.0;
 
@@ -29,7 +29,7 @@ pub(super) async fn run() -> Result<()> {
 
 fn ulids() -> Table {
     let (mut table, shared) = (Table::default(), Mutex::new(ulid::Generator::new()));
-    for _ in 0..2 * ROUNDS + 1 {
+    for _ in 0..3 * ROUNDS {
         for (unit, threads) in [("ns, 1 thread", 1), ("ns, 2 threads", 2)] {
             let mut record = |contender, time| table.record(contender, &vec![(unit, time)]);
             record(
@@ -75,10 +75,10 @@ async fn segments(database: &Database) -> Result<Table> {
     for _ in 0..ROUNDS {
         for (contender, least) in [("From 1,000, the default", 1000), ("From 1,000,000", 1_000_000)] {
             let ids = Counter::new(database, "n").min_segment(least).segments().await?;
-            // Five seconds of demand from a cold start, a thousand at a time.
+            // Four seconds of demand from a cold start, a thousand at a time.
             let (began, mut waits, mut waited, mut last) =
                 (Instant::now(), 0.0, Duration::ZERO, Duration::ZERO);
-            for number in 0..5 * DEMAND as usize {
+            for number in 0..4 * DEMAND as usize {
                 if number % 1000 == 0 {
                     std::thread::sleep(
                         Duration::from_secs_f64(number as f64 / DEMAND).saturating_sub(began.elapsed()),
@@ -91,7 +91,7 @@ async fn segments(database: &Database) -> Result<Table> {
                 }
             }
             let mut figures = vec![
-                ("millions/s, asked for 10", 5.0 * DEMAND / 1e6 / began.elapsed().as_secs_f64()),
+                ("millions/s, asked for 10", 4.0 * DEMAND / 1e6 / began.elapsed().as_secs_f64()),
                 ("waits", waits),
                 ("ms waited in all", waited.as_secs_f64() * 1e3),
                 ("ms until the last wait", last.as_secs_f64() * 1e3),

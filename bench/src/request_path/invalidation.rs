@@ -35,7 +35,7 @@ pub(super) async fn run() -> Result<()> {
 }
 
 async fn instance(database: &Database, redis: Option<&Redis>) -> Result<Cache<i64, i64>> {
-    let cache = Caches::new(database).start().await?.cache("prices");
+    let cache = Caches::builder(database).start().await?.cache("prices");
     let database = database.clone();
     let cache = redis.into_iter().fold(cache, |cache, redis| cache.shared(redis)).load(move |key: i64| {
         let (database, select) = (database.clone(), sql("SELECT n FROM prices WHERE k = $1").bind(key));
@@ -56,7 +56,7 @@ async fn measure(database: &Database, redis: Option<&Redis>, others: usize) -> R
         .await?;
     Insert::into("prices").column("k", 0..WRITES).constant("n", 0_i64).execute(&mut session).await?;
     let instances = try_join_all([(); 3].map(|()| instance(database, redis))).await?;
-    let writer = Caches::new(database).start().await?;
+    let writer = Caches::builder(database).start().await?;
 
     let start = tokio::time::Instant::now();
     let write = async |key: i64| {

@@ -1,5 +1,6 @@
 //! The local file: a row for each pending write, in the order of their acknowledgement.
 
+mod checkpoints;
 mod writer;
 
 use std::{
@@ -86,6 +87,7 @@ impl Journal {
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Full)
             .pragma("fullfsync", "on")
+            .pragma("wal_autocheckpoint", checkpoints::BACKSTOP)
             .disable_statement_logging();
         let database =
             Database::from(SqlitePool::connect_with(options).await.map_err(|error| failed(&error))?);

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::QUEUE;
+use super::{QUEUE, checkpoints::Checkpoints};
 use crate::Error;
 
 /// About what a row and its index entry take besides the key and the value.
@@ -76,7 +76,7 @@ impl Writer {
 
     /// Once stopped, it still commits what was handed in.
     pub(crate) async fn run(mut self, stop: CancellationToken) {
-        let mut group = Vec::new();
+        let (mut group, mut checkpoints) = (Vec::new(), Checkpoints::new(self.database.clone()));
         loop {
             match stop.run_until_cancelled(self.commands.recv_many(&mut group, QUEUE)).await {
                 None => {
@@ -91,6 +91,9 @@ impl Writer {
             let outcome = self.commit(&mut group).await.map_err(Error::of_file);
             for command in group.drain(..) {
                 let _ = command.done.send(outcome.clone());
+            }
+            if let Some(session) = &mut self.session {
+                checkpoints.advance(session).await;
             }
         }
     }

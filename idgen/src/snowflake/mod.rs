@@ -159,6 +159,8 @@ impl Snowflakes {
     /// The next id. At the layout's rate it waits for the clock. If the reserved time has run out, it waits up to
     /// 3 s for the database, and then fails.
     pub async fn next(&self) -> Result<Id> {
+        // A caller in a tight loop would otherwise keep the renewal from running.
+        tokio::task::coop::consume_budget().await;
         loop {
             let step = match self.step() {
                 Some(step) => step,

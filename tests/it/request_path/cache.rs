@@ -257,7 +257,9 @@ async fn a_batch_loads_only_what_is_missing_and_one_that_fails_stores_none_of_it
         );
     }
     let unmigrated = Db::empty(Server::Sqlite).await;
-    assert!(Caches::new(&unmigrated.app).start().await.unwrap_err().to_string().contains("evenkeel migrate"));
+    assert!(
+        Caches::builder(&unmigrated.app).start().await.unwrap_err().to_string().contains("evenkeel migrate")
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -60,11 +60,11 @@ pub(super) async fn write(db: &Db, key: i64, value: i64) {
 pub(super) async fn behind_proxy(db: &Db, staleness: Duration) -> (Caches, Proxy) {
     let proxy = Proxy::start(db.port()).unwrap();
     let database = Database::open(&db.url_through(proxy.port()).parse().unwrap()).unwrap();
-    (Caches::new(database).max_staleness(staleness).start().await.unwrap(), proxy)
+    (Caches::builder(database).max_staleness(staleness).start().await.unwrap(), proxy)
 }
 
 pub(super) async fn caches(db: &Db) -> Caches {
-    Caches::new(&db.app).max_staleness(LAX).start().await.unwrap()
+    Caches::builder(&db.app).max_staleness(LAX).start().await.unwrap()
 }
 
 impl Instance {
