@@ -14,7 +14,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use evenkeel_servers::{Postgres, Scratch};
 use evenkeel_store::{Database, sql};
-use tokio::time::sleep;
+use futures_util::FutureExt;
+use tokio::{sync::watch, time::sleep};
 
 use super::{
     gateway::{self, Call, Outcome, now},
@@ -22,6 +23,8 @@ use super::{
 };
 use crate::report::{Figures, Table};
 
+/// How long sqlx lets a call wait for a connection.
+const POOL_TIMEOUT: Duration = Duration::from_secs(30);
 const WARM_UP: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
@@ -39,9 +42,12 @@ pub(crate) struct Options {
 
 pub(super) async fn run(options: Options) -> Result<()> {
     let (mut table, folder) = (Table::default(), Scratch::new("buffer")?);
-    table.record("With the buffer", &measure(&options, Some(&folder.path().join("buffer.db"))).await?);
-    if !options.no_peers {
-        table.record("Without it", &measure(&options, None).await?);
+    let file = folder.path().join("buffer.db");
+    let contenders = [("With the buffer", Some(&*file)), ("Without it", None)];
+    for (contender, file) in contenders.into_iter().take(if options.no_peers { 1 } else { 2 }) {
+        let figures = measure(&options, file).await?;
+        eprintln!("{contender}: {figures:.2?}");
+        table.record(contender, &figures);
     }
     println!("{table}");
     Ok(())
@@ -50,6 +56,8 @@ pub(super) async fn run(options: Options) -> Result<()> {
 struct Gateway {
     process: Child,
     calls: JoinHandle<Vec<Call>>,
+    /// The id of the last write that it acknowledged, and when that was due.
+    latest: watch::Receiver<(String, f64)>,
 }
 
 impl Gateway {
@@ -58,9 +66,30 @@ impl Gateway {
         let mut process =
             command.args(["request-path", "gateway", url]).args(file).stdout(Stdio::piped()).spawn()?;
         let lines = BufReader::new(process.stdout.take().context("it has no output")?).lines();
-        let calls =
-            thread::spawn(|| lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()).collect());
-        Ok(Self { process, calls })
+        let (acknowledged, latest) = watch::channel(Default::default());
+        let note = move |call: &Call| {
+            if call.is_write && call.outcome == Outcome::Done {
+                acknowledged.send_replace((call.id.clone(), call.due));
+            }
+        };
+        let calls = thread::spawn(|| {
+            lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()).inspect(note).collect()
+        });
+        Ok(Self { process, calls, latest })
+    }
+
+    /// Waits until writes are acknowledged and in the database promptly again, and returns since when.
+    async fn until_caught_up(&self, database: &Database) -> Result<f64> {
+        let (began, mut session) = (now(), database.session().await?);
+        loop {
+            let (id, due) = self.latest.borrow().clone();
+            sleep(Duration::from_millis(250)).await;
+            let stored = sql("SELECT 1 FROM requests WHERE id = $1").bind(id).optional(&mut session).await?;
+            if stored.is_some() && now() - due < 0.5 {
+                return Ok(due);
+            }
+            ensure!(now() - began < 600.0, "it did not catch up");
+        }
     }
 
     fn kill(mut self) -> Result<Vec<Call>> {
@@ -91,7 +120,11 @@ async fn measure(options: &Options, file: Option<&Path>) -> Result<Figures> {
     sleep(half).await;
     let resumed = now();
     postgres.resume()?;
-    let caught_up = until_caught_up(&database).await?;
+    let caught_up = match file {
+        Some(_) => gateway.until_caught_up(&database).await?,
+        // Its recovery is not measured. This only lets the calls of the outage end.
+        None => sleep(POOL_TIMEOUT).map(|()| resumed).await,
+    };
     // What is acknowledged by now must be in the database soon after.
     sleep(Duration::from_secs(2)).await;
     calls.extend(gateway.kill()?);
@@ -107,15 +140,13 @@ async fn measure(options: &Options, file: Option<&Path>) -> Result<Figures> {
         let chosen = calls.iter().filter(|call| call.is_write == is_write && due.contains(&call.due));
         percentile(&mut Vec::from_iter(chosen.map(|call| call.milliseconds)), percent)
     };
-    Ok(vec![
+    let mut figures = vec![
         ("write p50, normal, ms", delay(true, began..stopped - 0.1, 50)),
         ("write p99, normal, ms", delay(true, began..stopped - 0.1, 99)),
         ("write p50, outage, ms", delay(true, stopped..resumed, 50)),
         ("write p99, outage, ms", delay(true, stopped..resumed, 99)),
-        ("write p99, after, ms", delay(true, resumed..caught_up, 99)),
         ("lookup p99, normal, ms", delay(false, began..stopped - 0.1, 99)),
         ("lookup p99, outage, ms", delay(false, stopped..resumed, 99)),
-        ("s to catch up", caught_up - resumed),
         ("writes acknowledged", count(&|call| call.is_write && call.outcome == Outcome::Done)),
         ("writes failed", count(&|call| call.is_write && call.outcome == Outcome::Failed)),
         ("lookups failed", count(&|call| !call.is_write && call.outcome == Outcome::Failed)),
@@ -125,24 +156,10 @@ async fn measure(options: &Options, file: Option<&Path>) -> Result<Figures> {
             count(&|call| call.is_write && call.outcome == Outcome::Done && !stored.contains(&call.id)),
         ),
         ("writes applied twice", twice as f64),
-    ])
-}
-
-/// The time at which rows, having come faster than requests do, no longer do so.
-async fn until_caught_up(database: &Database) -> Result<f64> {
-    let (began, mut session, mut was_fast) = (now(), database.session().await?, false);
-    let mut rows = async || {
-        anyhow::Ok((now(), sql("SELECT count(*) FROM requests").row(&mut session).await?.get::<i64>(0)?))
-    };
-    let mut before = rows().await?;
-    loop {
-        sleep(Duration::from_secs(1)).await;
-        let after = rows().await?;
-        let rate = (after.1 - before.1) as f64 / (after.0 - before.0);
-        if was_fast && (1800.0..2200.0).contains(&rate) {
-            return Ok(before.0);
-        }
-        ensure!(now() - began < 600.0, "it did not catch up");
-        (before, was_fast) = (after, was_fast || rate > 2200.0);
+    ];
+    if file.is_some() {
+        figures.push(("s to catch up", caught_up - resumed));
+        figures.push(("write p99 meanwhile, ms", delay(true, resumed..caught_up, 99)));
     }
+    Ok(figures)
 }
