@@ -4,6 +4,7 @@ mod compare;
 mod delivery;
 mod reconcile;
 mod report;
+mod request_path;
 
 use anyhow::Result;
 use clap::Parser;
@@ -20,6 +21,9 @@ enum Benchmark {
     Dashboard(reconcile::pages::Options),
     /// `evenkeel diff`, against DuckDB and reladiff
     Compare(compare::Options),
+    /// Ids, the cache and the buffer, against the `ulid` crate, moka and writing directly
+    #[command(subcommand)]
+    RequestPath(request_path::Part),
 }
 
 fn main() -> Result<()> {
@@ -28,5 +32,6 @@ fn main() -> Result<()> {
         Benchmark::Reconcile(options) => reconcile::run(options),
         Benchmark::Dashboard(options) => reconcile::pages::run(options),
         Benchmark::Compare(options) => compare::run(options),
+        Benchmark::RequestPath(part) => request_path::run(part),
     }
 }

@@ -6,6 +6,7 @@ mod config;
 mod dead_letters;
 mod demo;
 mod doctor;
+mod ids;
 mod messages;
 mod migrate;
 mod monitoring;
@@ -109,6 +110,8 @@ enum Command {
     /// Looks into what people did
     #[command(subcommand)]
     Audit(audit::Command),
+    /// Prints new ids, one a line
+    Id(ids::Args),
 }
 
 async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
@@ -124,6 +127,7 @@ async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
         Command::Compensations(command) => reconcile::compensations::run(command, settings()?).await?,
         Command::Users(command) => users::run(command, settings()?).await?,
         Command::Audit(command) => audit::run(command, settings()?).await?,
+        Command::Id(args) => ids::run(args, settings()?).await?,
         Command::Migrate(args) => migrate::run(args, settings()?).await?,
         Command::Relay(args) => services::run(Parts::Relay, args, settings()?).await?,
         Command::Consume { name, args } => services::run(Parts::Consumers(name), args, settings()?).await?,

@@ -70,6 +70,11 @@ impl Local {
         Self { twice: true, ..self }
     }
 
+    /// The name of the one partition that a whole subscription is. Its offsets only count its deliveries.
+    pub fn partition(subscription: &Subscription) -> String {
+        format!("{LOCAL}{}/{}", subscription.source, subscription.name)
+    }
+
     /// The records as consumers see them, with their indexes, but for those that are rejected and those behind them.
     fn receive(&self, records: &[Record<'_>]) -> (Vec<(usize, Received)>, Vec<Rejection>) {
         let topics: HashSet<_> = self.consumers.iter().flat_map(|consumer| consumer.topics()).collect();
@@ -155,8 +160,7 @@ impl Publisher for Local {
     async fn open(&mut self, subscription: &Subscription) -> Result<()> {
         self.running.clear();
         self.health = subscription.health.clone();
-        // The whole subscription is one partition, whose offsets only count its deliveries.
-        let part = format!("{LOCAL}{}/{}", subscription.source, subscription.name);
+        let part = Self::partition(subscription);
         for consumer in &self.consumers {
             consumer.database.disconnect();
             consumer.database.check().await?;

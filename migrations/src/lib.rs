@@ -34,8 +34,13 @@ macro_rules! adding {
 }
 
 /// Every step, oldest first.
-pub const MIGRATIONS: &[Migration] =
-    &[adding!(1, "0001_delivery"), adding!(3, "0003_operations"), adding!(4, "0004_reconciliation"), GUARD];
+pub const MIGRATIONS: &[Migration] = &[
+    adding!(1, "0001_delivery"),
+    adding!(2, "0002_ids"),
+    adding!(3, "0003_operations"),
+    adding!(4, "0004_reconciliation"),
+    GUARD,
+];
 
 /// The one table that another database needs for compensations to run their SQL on it. It is safe to repeat.
 pub const GUARD: Migration = adding!(5, "0005_guard");
@@ -47,6 +52,8 @@ pub const GRANTS: &[(&str, &[&str])] = &[
     ("SELECT, INSERT, DELETE", &["evenkeel_applied", "evenkeel_events", "evenkeel_pauses"]),
     ("SELECT, UPDATE", &["evenkeel_log"]),
     ("SELECT, INSERT, UPDATE", &["evenkeel_leases", "evenkeel_subscriptions", "evenkeel_consumers"]),
+    ("SELECT, INSERT", &["evenkeel_id_spaces"]),
+    ("SELECT, INSERT, UPDATE", &["evenkeel_id_workers", "evenkeel_id_counters"]),
     (
         "SELECT, INSERT, UPDATE, DELETE",
         &["evenkeel_held", "evenkeel_held_keys", "evenkeel_inbox", "evenkeel_offsets", "evenkeel_requests"],

@@ -18,6 +18,7 @@
 
 mod certificate;
 mod chromium;
+mod clock;
 mod command;
 mod daemon;
 pub mod install;
@@ -28,10 +29,12 @@ mod pgbouncer;
 mod port;
 mod postgres;
 mod proxy;
+mod redis;
 mod scratch;
 pub mod shared;
 
 pub use chromium::Chromium;
+pub use clock::Clock;
 pub use command::Run;
 pub use daemon::Daemon;
 pub use kafka::Kafka;
@@ -40,4 +43,5 @@ pub use pgbouncer::PgBouncer;
 pub use port::Port;
 pub use postgres::Postgres;
 pub use proxy::Proxy;
+pub use redis::Redis;
 pub use scratch::Scratch;

@@ -48,6 +48,7 @@ mod log_order;
 mod outages;
 mod processes;
 mod reconcile;
+mod request_path;
 mod restore;
 mod retention;
 mod rig;
