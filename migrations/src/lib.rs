@@ -40,6 +40,7 @@ pub const MIGRATIONS: &[Migration] = &[
     adding!(3, "0003_operations"),
     adding!(4, "0004_reconciliation"),
     GUARD,
+    adding!(6, "0006_coordination"),
 ];
 
 /// The one table that another database needs for compensations to run their SQL on it. It is safe to repeat.
@@ -80,6 +81,7 @@ pub const GRANTS: &[(&str, &[&str])] = &[
             "evenkeel_tallies",
         ],
     ),
+    ("SELECT, INSERT, UPDATE, DELETE", &["evenkeel_transactions", "evenkeel_branches"]),
 ];
 
 /// What it needs besides on PostgreSQL, where retention empties whole partitions.

@@ -34,6 +34,9 @@ pub struct Item {
 }
 
 impl Queue {
+    /// How often a claim must be renewed.
+    pub const RENEW_EVERY: Duration = Duration::from_millis(TERM.as_millis() as u64 / 4);
+
     /// The queue of this name.
     pub fn named(name: impl Into<String>) -> Self {
         Self(name.into())
@@ -73,15 +76,41 @@ impl Queue {
             .bind(delay)
             .execute(tx)
             .await?;
-            Insert::into("evenkeel_due")
-                .constant("queue", &self.0)
-                .column("subject", subjects)
-                .converted("due_at", "{now + ?}", subjects.iter().map(|_| delay))
-                .if_absent()
-                .execute(tx)
-                .await?;
+            self.add_new(tx, subjects, delay).await?;
         }
         Ok(())
+    }
+
+    /// Like [`add`](Self::add), for subjects that the same transaction creates. It may be a user's.
+    pub async fn add_new(&self, tx: &mut impl Executor, subjects: &[String], delay: Duration) -> Result<()> {
+        self.insert(subjects, delay).execute(tx).await.map(drop)
+    }
+
+    /// Like [`add_new`](Self::add_new), but the items are the caller's from the start, which saves a claim.
+    pub async fn add_claimed(&self, tx: &mut Tx<'_>, subjects: &[String]) -> Result<Vec<Item>> {
+        let claim = fastrand::i64(..);
+        self.insert(subjects, Duration::ZERO)
+            .constant("attempts", 1_i64)
+            .constant("claim", claim)
+            .converted("claimed_until", "{now + ?}", subjects.iter().map(|_| TERM))
+            .execute(tx)
+            .await?;
+        let item = |subject| Item { subject, attempts: 1, queue: self.clone(), requests: 0, claim };
+        Ok(subjects.iter().cloned().map(item).collect())
+    }
+
+    fn insert<'a>(&'a self, subjects: &'a [String], delay: Duration) -> Insert<'a> {
+        Insert::into("evenkeel_due")
+            .constant("queue", &self.0)
+            .column("subject", subjects)
+            .converted("due_at", "{now + ?}", subjects.iter().map(|_| delay))
+            .if_absent()
+    }
+
+    /// Removes items, whoever has them. The transaction must hold the subjects' own rows, and leave no work in them.
+    pub async fn remove(&self, tx: &mut Tx<'_>, subjects: &[String]) -> Result<()> {
+        let remove = sql("DELETE FROM evenkeel_due WHERE queue = $1 AND subject = ANY($2)");
+        remove.bind(&self.0).bind(Value::list(subjects)).execute(tx).await.map(drop)
     }
 
     /// Claims the items that have been due longest.
@@ -117,23 +146,29 @@ impl Queue {
         Ok(items)
     }
 
-    /// Runs `work`, and renews the claim on the items of one [`claim`](Self::claim) meanwhile.
+    /// Extends the claims on these items. If that goes on failing, they expire and their workers find out when they
+    /// next speak.
+    pub async fn renew(&self, database: &Database, items: &[Item]) -> Result<()> {
+        if items.is_empty() {
+            return Ok(());
+        }
+        sql("UPDATE evenkeel_due SET claimed_until = {now + $4}
+             WHERE queue = $1 AND subject = ANY($2) AND claim = ANY($3)")
+        .bind(&self.0)
+        .bind(subjects(items))
+        .bind(Value::list(items.iter().map(|item| item.claim)))
+        .bind(TERM)
+        .execute(&mut database.session().await?)
+        .await
+        .map(drop)
+    }
+
+    /// Runs `work`, and renews the claims on these items meanwhile.
     pub async fn holding<T>(&self, database: &Database, items: &[Item], work: impl Future<Output = T>) -> T {
-        let renew = async |claim: i64| {
-            sql("UPDATE evenkeel_due SET claimed_until = {now + $4} WHERE queue = $1 AND subject = ANY($2) AND claim = $3")
-                .bind(&self.0)
-                .bind(subjects(items))
-                .bind(claim)
-                .bind(TERM)
-                .execute(&mut database.session().await?)
-                .await
-        };
-        let Some(first) = items.first() else { return work.await };
         let keep = async {
             loop {
-                tokio::time::sleep(TERM / 4).await;
-                // If this goes on failing, the claim expires and the worker finds out when it next speaks.
-                _ = renew(first.claim).await;
+                tokio::time::sleep(Self::RENEW_EVERY).await;
+                _ = self.renew(database, items).await;
             }
         };
         let (Either::Left((outcome, _)) | Either::Right((outcome, _))) = select(pin!(work), pin!(keep)).await;

@@ -146,6 +146,19 @@ impl<'a> Sql<'a> {
         guarded(unfinished, deadline, call).await
     }
 
+    /// Its rows, for a statement that cannot be prepared. Only text columns can be read from them.
+    pub async fn unprepared_rows(self, on: &mut impl Executor) -> Result<Vec<Row>> {
+        let Link { connection, schema, unfinished } = on.link();
+        let deadline = self.deadline;
+        let text = AssertSqlSafe(self.render(connection.dialect(), schema).0);
+        let call = async {
+            Ok(each_driver!(connection, Connection(typed) => {
+                sqlx::Executor::fetch_all(typed, text).await?.into_iter().map(AnyRow::from).map(Row).collect()
+            }))
+        };
+        guarded(unfinished, deadline, call).await
+    }
+
     async fn run(
         self,
         link: Link<'_>,

@@ -36,6 +36,7 @@ macro_rules! on_every_rig {
 mod chaos;
 mod commands;
 mod compare;
+mod coordinate;
 mod dashboard;
 mod delivery;
 mod durability;

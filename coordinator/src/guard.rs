@@ -1,0 +1,223 @@
+//! The participant's side: one row for each branch, which commits with the participant's own writes.
+//!
+//! Every call first locks that row, making it if it is not there. So the calls of a branch run one at a time, and each
+//! sees what the others committed. That is also why a check-back waits for an open transaction, and why the mark that
+//! it leaves defeats a late one.
+
+use std::{
+    marker::PhantomData,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use evenkeel_store::{
+    Backend, Cause, Database, Error, Executor, InTransaction, Link, Result, Value, named, sql, sqlx::Pool,
+};
+use tokio::sync::Semaphore;
+
+use crate::{Branch, Failure, Mode, Op, Outcome};
+
+/// How long the work may leave its transaction idle.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+named! {
+    enum State {
+        New = "new",
+        Done = "done",
+        Reserved = "reserved",
+        Undone = "undone",
+    }
+}
+
+/// What to do with a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Admission {
+    /// Do the work, commit, and answer that it is done. If the work fails, roll back.
+    Run,
+    /// Do no work, commit, and give this answer.
+    Answer(Outcome),
+}
+
+/// All that a branch can go through.
+fn transition(op: Op, state: State) -> (State, Admission) {
+    use State::{Done, New, Reserved, Undone};
+    let refuse = |why: &str| Admission::Answer(Err(Failure::refused(why)));
+    let (run, done) = (Admission::Run, Admission::Answer(Ok(())));
+    match (op, state) {
+        (Op::Action, New) | (Op::Confirm | Op::Commit, Reserved) => (Done, run),
+        (Op::Try, New) => (Reserved, run),
+        (Op::Compensate, Done) | (Op::Compensate | Op::Cancel | Op::Rollback, Reserved) => (Undone, run),
+        (Op::Compensate | Op::Cancel | Op::Rollback, New | Undone) => (Undone, done),
+        (Op::Cancel | Op::Rollback, Done) => (state, refuse("the branch was confirmed")),
+        (Op::Confirm | Op::Commit, New) => (state, refuse("nothing was reserved")),
+        (Op::Check, New | Undone) => (Undone, refuse("its transaction did not commit")),
+        (Op::Status, New) => (state, Admission::Answer(Err("the call has not taken effect".into()))),
+        (_, Undone) => (state, refuse("the branch was cancelled")),
+        (_, Done | Reserved) => (state, done),
+    }
+}
+
+/// Makes a participant's calls safe: a repeat, an undo of what was never done, a step after its undo, and a confirm
+/// after a cancel all change nothing. Its database needs evenkeel's tables. Cheap to clone.
+pub struct Guard<DB> {
+    database: Database,
+    connections: Arc<Semaphore>,
+    retention: Duration,
+    pruned: Arc<Mutex<Option<Instant>>>,
+    driver: PhantomData<fn() -> DB>,
+}
+
+impl<DB> Clone for Guard<DB> {
+    fn clone(&self) -> Self {
+        let Self { database, connections, pruned, .. } = self;
+        Self { database: database.clone(), connections: connections.clone(), pruned: pruned.clone(), ..*self }
+    }
+}
+
+impl<DB: Backend> Guard<DB> {
+    /// A guard for the work in this database. It opens at most as many connections of its own as the pool may.
+    pub fn new(pool: &Pool<DB>) -> Self {
+        Self {
+            database: Database::from(pool).for_handlers(PATIENCE),
+            connections: Arc::new(Semaphore::new(pool.options().get_max_connections() as usize)),
+            retention: Duration::from_secs(400 * 86_400),
+            pruned: Arc::default(),
+            driver: PhantomData,
+        }
+    }
+
+    /// Uses the tables in this schema.
+    pub fn in_schema(self, name: &str) -> Result<Self> {
+        Ok(Self { database: self.database.in_schema(name)?, ..self })
+    }
+
+    /// How long a branch is remembered, which must be longer than any transaction can run or stay stuck. The default
+    /// is 400 days. An open reservation is never forgotten.
+    #[must_use]
+    pub fn retention(self, retention: Duration) -> Self {
+        Self { retention, ..self }
+    }
+
+    /// Runs `work` in a transaction if the call is to take effect, and commits unless it fails.
+    pub async fn run(
+        &self,
+        branch: &Branch,
+        work: impl AsyncFnOnce(&mut DB::Connection) -> Outcome,
+    ) -> Outcome {
+        let _connection = self.connections.acquire().await?;
+        let (dialect, mut session) = (self.database.dialect(), self.database.session().await?);
+        // A lock is waited for less long than the coordinator waits for us.
+        let begin = dialect.pick(
+            "BEGIN; SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = '5s';
+             SET LOCAL idle_in_transaction_session_timeout = '30s'",
+            "SET innodb_lock_wait_timeout = 5; START TRANSACTION",
+            "BEGIN IMMEDIATE",
+        );
+        let began = Instant::now();
+        let (mut tx, admission) = loop {
+            let mut tx = match session.begin_with(begin.into()).await {
+                Err(error) if error.cause() == Cause::Contention => return Err(Failure::NotYet),
+                begun => begun?,
+            };
+            match self.admit(&mut tx, branch).await {
+                // On MySQL, those who wait for a new row can deadlock when its maker rolls back.
+                Err(error) if error.cause() == Cause::Contention => tx.rollback().await?,
+                admitted => break (tx, admitted?),
+            }
+            if began.elapsed() > Duration::from_secs(2) {
+                return Err(Failure::NotYet);
+            }
+        };
+        if let Admission::Answer(outcome) = admission {
+            tx.commit().await?;
+            return outcome;
+        }
+        // Work that ignores an error may have lost the transaction, whose commit would then succeed in silence.
+        let (before, after) = ("SAVEPOINT guarded", "RELEASE SAVEPOINT guarded");
+        if let Some(before) = dialect.pick(None, Some(before), Some(before)) {
+            sql(before).script(&mut tx).await?;
+        }
+        let connection = DB::typed(tx.connection()).expect("the guard was made from a pool of this driver");
+        if let Err(failure) = work(connection).await {
+            tx.rollback().await?;
+            return Err(failure);
+        }
+        sql(dialect.pick("SELECT 1", after, after)).script(&mut tx).await?;
+        Ok(tx.commit().await?)
+    }
+
+    /// Answers a check-back or a question for a step's status.
+    pub async fn answer(&self, branch: &Branch) -> Outcome {
+        match branch.op {
+            Op::Check | Op::Status => self.run(branch, async |_| Ok(())).await,
+            op => Err(format!("this endpoint answers questions, and cannot do `{op}`").into()),
+        }
+    }
+
+    /// Like [`run`](Self::run), as the first thing in a transaction that you begin and commit yourself.
+    pub async fn enter(&self, tx: &mut impl InTransaction, branch: &Branch) -> Result<Admission> {
+        self.admit(&mut Link::borrowed(tx.in_transaction()?, self.database.schema()), branch).await
+    }
+
+    /// Ties a held message to its sender's transaction: the check-back will say yes if and only if that commits.
+    /// It is an [`Error::Conflict`], after which you must roll back, if the check-back came first or the id was used.
+    pub async fn mark_sent(&self, tx: &mut impl InTransaction, id: &str) -> Result<()> {
+        match self.enter(tx, &Branch::new(id, Mode::Message, None, Op::Action)).await? {
+            Admission::Run => Ok(()),
+            Admission::Answer(Ok(())) => Err(Error::Conflict(format!("the message {id:?} was already sent"))),
+            Admission::Answer(Err(_)) => {
+                Err(Error::Conflict(format!("the message {id:?} was cancelled by its check-back")))
+            }
+        }
+    }
+
+    async fn admit(&self, tx: &mut impl Executor, branch: &Branch) -> Result<Admission> {
+        branch.check()?;
+        self.prune_now_and_then();
+        let of_branch = |text: &'static str| sql(text).bind(&branch.gid).bind(&branch.branch_id);
+        // MySQL's INSERT IGNORE would leave each waiter a shared lock, and two of those deadlock on the next step.
+        let if_absent = tx.dialect().pick("{if absent}", "ON DUPLICATE KEY UPDATE gid = gid", "{if absent}");
+        let insert =
+            of_branch("INSERT INTO evenkeel_branches (gid, branch_id, state) VALUES ($1, $2, 'new')");
+        insert.push(if_absent).execute(tx).await?;
+        let lock =
+            of_branch("SELECT state FROM evenkeel_branches WHERE gid = $1 AND branch_id = $2 {for update}");
+        let before = lock.row(tx).await?.get(0)?;
+        let (after, admission) = transition(branch.op, before);
+        if after != before {
+            let update =
+                of_branch("UPDATE evenkeel_branches SET state = $3 WHERE gid = $1 AND branch_id = $2");
+            update.bind(after).execute(tx).await?;
+        }
+        Ok(admission)
+    }
+
+    fn prune_now_and_then(&self) {
+        let mut pruned = self.pruned.lock().unwrap_or_else(PoisonError::into_inner);
+        if pruned.is_some_and(|at| at.elapsed() < Duration::from_secs(60)) {
+            return;
+        }
+        *pruned = Some(Instant::now());
+        let pruning = prune(self.database.clone(), self.retention);
+        tokio::spawn(async {
+            pruning.await.inspect_err(|error| tracing::warn!("old branches stay for now: {error}"))
+        });
+    }
+}
+
+async fn prune(database: Database, retention: Duration) -> Result<()> {
+    let mut session = database.session().await?;
+    loop {
+        let mut tx = session.begin().await?;
+        let old = "created_at < {now + $1} AND state <> 'reserved'";
+        let some = sql(format!("SELECT gid FROM evenkeel_branches WHERE {old} LIMIT 500"));
+        let gids: Vec<String> = some.bind(Value::ago(retention)).column(&mut tx).await?;
+        if gids.is_empty() {
+            return tx.commit().await;
+        }
+        let remove = sql(format!("DELETE FROM evenkeel_branches WHERE gid = ANY($2) AND {old}"));
+        remove.bind(Value::ago(retention)).bind(Value::list(gids)).execute(&mut tx).await?;
+        tx.commit().await?;
+    }
+}

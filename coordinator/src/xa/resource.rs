@@ -1,0 +1,177 @@
+//! A database that takes part, and how each kind spells the steps of a branch.
+
+use std::{sync::Arc, time::Duration};
+
+use evenkeel_store::{Cause, Database, Dialect, Error, Executor, Result, Session, Tx, sql};
+use tokio::sync::Semaphore;
+
+/// For finishing branches, so that recovering thousands does not open a connection for each.
+const CONNECTIONS: usize = 4;
+
+#[derive(Clone)]
+pub(crate) struct Resource {
+    pub name: String,
+    database: Database,
+    /// Connections apart, since a branch changes their settings.
+    for_work: Database,
+    finishing: Arc<Semaphore>,
+}
+
+/// Whether a database can take part in a two-phase commit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// It can.
+    Ready,
+    /// It cannot, for this reason, which includes the remedy.
+    Unable(String),
+}
+
+impl Resource {
+    pub(crate) fn new(name: &str, database: Database) -> Result<Self> {
+        if database.dialect() == Dialect::Sqlite {
+            return Err(Error::Invalid(format!(
+                "the database {name} is SQLite, which has no prepared transactions"
+            )));
+        }
+        let (for_work, finishing) =
+            (database.for_handlers(Duration::ZERO), Semaphore::new(CONNECTIONS).into());
+        Ok(Self { name: name.into(), database, for_work, finishing })
+    }
+
+    pub(super) async fn session(&self) -> Result<Session> {
+        self.for_work.session().await
+    }
+
+    /// The server itself ends a branch that waits or idles for too long before it is prepared. No server sees a
+    /// deadlock that spans two, so the limit on waiting is also what ends those.
+    pub(super) async fn begin<'s>(
+        &self,
+        session: &'s mut Session,
+        xid: &str,
+        limit: Duration,
+    ) -> Result<Tx<'s>> {
+        let (millis, seconds) = (limit.as_millis().clamp(1, 1 << 30), limit.as_secs().min(1 << 20) + 1);
+        let begin = match self.database.dialect() {
+            Dialect::Postgres => format!(
+                "BEGIN; SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = {millis};
+                 SET LOCAL idle_in_transaction_session_timeout = {millis}"
+            ),
+            // The idle limit also holds between branches, so it must outlast the time for which we keep a connection.
+            _ => format!(
+                "SET autocommit = 1, innodb_lock_wait_timeout = {seconds}, wait_timeout = {}; XA START '{xid}'",
+                seconds.max(self.database.patience().as_secs())
+            ),
+        };
+        session.begin_with(begin).await
+    }
+
+    /// PostgreSQL would take `PREPARE` in a failed transaction for a rollback and report success, hence the `SELECT`.
+    pub(super) async fn prepare(&self, tx: &mut Tx<'_>, xid: &str) -> Result<()> {
+        let prepare = match tx.dialect() {
+            Dialect::Postgres => format!("SELECT 1; PREPARE TRANSACTION '{xid}'"),
+            _ => format!("XA END '{xid}'; XA PREPARE '{xid}'"),
+        };
+        sql(prepare).verbatim().script(tx).await
+    }
+
+    pub(super) async fn commit_in_one_phase(&self, mut tx: Tx<'_>, xid: &str) -> Result<()> {
+        let commit = match tx.dialect() {
+            Dialect::Postgres => "SELECT 1".into(),
+            _ => format!("XA END '{xid}'; XA COMMIT '{xid}' ONE PHASE"),
+        };
+        sql(commit).verbatim().script(&mut tx).await?;
+        tx.commit().await
+    }
+
+    /// Finishes a branch on the connection that prepared it, and leaves that fit for the next.
+    pub(super) async fn finish_own(&self, mut tx: Tx<'_>, xid: &str, commit: bool) -> Result<()> {
+        sql(self.verdict(xid, commit)).verbatim().script(&mut tx).await?;
+        if tx.dialect() == Dialect::Postgres {
+            // The driver still counts a transaction as open, and the server would warn of a commit with none.
+            sql("BEGIN").script(&mut tx).await?;
+        }
+        tx.commit().await
+    }
+
+    /// Ends a branch that was not prepared, and leaves its connection fit for the next.
+    pub(super) async fn abandon(&self, mut tx: Tx<'_>, xid: &str) -> Result<()> {
+        if tx.dialect() == Dialect::MySql {
+            sql(format!("XA END '{xid}'; XA ROLLBACK '{xid}'")).verbatim().script(&mut tx).await?;
+        }
+        tx.rollback().await
+    }
+
+    /// Finishes a branch from any connection. One that is no longer prepared was finished before.
+    pub(crate) async fn finish(&self, xid: &str, commit: bool) -> Result<()> {
+        let _turn = self.finishing.acquire().await;
+        let finished =
+            sql(self.verdict(xid, commit)).verbatim().script(&mut self.database.session().await?).await;
+        match finished {
+            // The error cannot tell: MySQL also calls a branch unknown while another connection still has it.
+            Err(error) if error.cause() != Cause::Outage && !self.has_prepared(xid).await? => Ok(()),
+            finished => finished,
+        }
+    }
+
+    fn verdict(&self, xid: &str, commit: bool) -> String {
+        let verdict = if commit { "COMMIT" } else { "ROLLBACK" };
+        match self.database.dialect() {
+            Dialect::Postgres => format!("{verdict} PREPARED '{xid}'"),
+            _ => format!("XA {verdict} '{xid}'"),
+        }
+    }
+
+    pub(super) async fn has_prepared(&self, xid: &str) -> Result<bool> {
+        Ok(self.prepared().await?.iter().any(|(name, _)| name == xid))
+    }
+
+    /// Everyone's prepared transactions, each with its age where the server knows it.
+    pub(super) async fn prepared(&self) -> Result<Vec<(String, Option<Duration>)>> {
+        let mut session = self.database.session().await?;
+        if self.database.dialect() == Dialect::Postgres {
+            let list = sql("SELECT gid, extract(epoch FROM now() - prepared)::bigint FROM pg_prepared_xacts
+                            WHERE database = current_database()");
+            let age = |seconds: i64| Some(Duration::from_secs(seconds.try_into().unwrap_or(0)));
+            return list
+                .rows(&mut session)
+                .await?
+                .iter()
+                .map(|row| Ok((row.get(0)?, age(row.get(1)?))))
+                .collect();
+        }
+        let rows = sql("XA RECOVER").verbatim().unprepared_rows(&mut session).await.map_err(|error| match error {
+            Error::Database(error) if Cause::of(&error) != Cause::Outage => Error::Setup(format!(
+                "cannot list the prepared transactions of {}: {error}; GRANT XA_RECOVER_ADMIN ON *.* to its user",
+                self.name
+            )),
+            other => other,
+        })?;
+        rows.iter().map(|row| Ok((row.get(3)?, None))).collect()
+    }
+
+    /// Takes no lock.
+    pub(super) async fn readiness(&self) -> Result<Readiness> {
+        let limits = self.database.dialect().pick(
+            "SELECT pg_is_in_recovery()::int::bigint, current_setting('max_prepared_transactions')::bigint,
+                    (SELECT count(*) FROM pg_prepared_xacts)",
+            "SELECT CAST(CAST(@@read_only AS CHAR) NOT IN ('0', 'OFF') AS SIGNED), 1, 0",
+            "",
+        );
+        let row = sql(limits).row(&mut self.database.session().await?).await?;
+        let problem = match (row.get::<bool>(0)?, row.get::<i64>(1)?, row.get::<i64>(2)?) {
+            (true, ..) => "it is read-only: name the primary".into(),
+            (_, 0, _) => {
+                "prepared transactions are turned off: set max_prepared_transactions above 0, and restart it"
+                    .into()
+            }
+            (_, room, used) if used >= room => {
+                format!("all {room} of its prepared transactions are in use: raise max_prepared_transactions")
+            }
+            _ => match self.prepared().await {
+                Err(Error::Setup(problem)) => problem,
+                listed => return listed.map(|_| Readiness::Ready),
+            },
+        };
+        Ok(Readiness::Unable(problem))
+    }
+}
