@@ -85,3 +85,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "evenkeel's own alerts are not reaching their webhook"
+  - name: evenkeel-coordination
+    rules:
+      - alert: EvenkeelTransactionsStuck
+        expr: max by (job) (evenkeel_transactions{status="stuck"}) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} transactions are stuck, and wait for a person"

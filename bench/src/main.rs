@@ -1,6 +1,7 @@
 //! Measures evenkeel against its peers on real servers. Run it with `cargo xtask bench`.
 
 mod compare;
+mod coordinate;
 mod delivery;
 mod reconcile;
 mod report;
@@ -24,6 +25,8 @@ enum Benchmark {
     /// Ids, the cache and the buffer, against the `ulid` crate, moka and writing directly
     #[command(subcommand)]
     RequestPath(request_path::Part),
+    /// Sagas over HTTP, against dtmrs
+    Coordinator(coordinate::Options),
 }
 
 fn main() -> Result<()> {
@@ -33,5 +36,6 @@ fn main() -> Result<()> {
         Benchmark::Dashboard(options) => reconcile::pages::run(options),
         Benchmark::Compare(options) => compare::run(options),
         Benchmark::RequestPath(part) => request_path::run(part),
+        Benchmark::Coordinator(options) => coordinate::run(options),
     }
 }

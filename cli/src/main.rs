@@ -17,6 +17,7 @@ mod selection;
 mod services;
 mod settings;
 mod status;
+mod transactions;
 mod users;
 
 use std::{io, path::PathBuf, process::ExitCode};
@@ -77,7 +78,7 @@ enum Command {
         #[command(flatten)]
         args: services::Args,
     },
-    /// Runs all of it: the relay, consumers, schedules, compensations and the dashboard
+    /// Runs all of it: the relay, consumers, schedules, compensations, the coordinator and the dashboard
     Serve(services::Args),
     /// Shows backlogs, failures and leaders
     Status,
@@ -104,6 +105,9 @@ enum Command {
     /// Looks into repairs, decides about them, and makes them
     #[command(subcommand)]
     Compensations(reconcile::compensations::Command),
+    /// Looks into sagas and other transactions across services, and steps in when one is stuck
+    #[command(subcommand)]
+    Transactions(transactions::Command),
     /// Manages users and their API tokens
     #[command(subcommand)]
     Users(users::Command),
@@ -125,6 +129,7 @@ async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
         Command::Runs(command) => reconcile::runs::run(command, settings()?).await?,
         Command::Discrepancies(command) => reconcile::discrepancies::run(command, settings()?).await?,
         Command::Compensations(command) => reconcile::compensations::run(command, settings()?).await?,
+        Command::Transactions(command) => transactions::run(command, settings()?).await?,
         Command::Users(command) => users::run(command, settings()?).await?,
         Command::Audit(command) => audit::run(command, settings()?).await?,
         Command::Id(args) => ids::run(args, settings()?).await?,

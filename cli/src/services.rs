@@ -48,7 +48,8 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
         None => None,
     };
 
-    let dashboard = settings.dashboard(reconciler.clone())?;
+    let coordinator = settings.coordinator(&database)?;
+    let dashboard = settings.dashboard(reconciler.clone())?.coordinator(coordinator.clone());
     let shutdown = || stop.clone().cancelled_owned();
     let mut services: Vec<(String, Health, BoxFuture<'_, evenkeel_store::Result<()>>)> = Vec::new();
     if let Some(kafka) = kafka {
@@ -76,6 +77,7 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
 
     if parts == Parts::All {
         services.push(("reconciler".into(), reconciler.health(), reconciler.serve(shutdown()).boxed()));
+        services.push(("coordinator".into(), coordinator.health(), coordinator.serve(shutdown()).boxed()));
     }
 
     let healths: Vec<_> = services.iter().map(|(name, health, _)| (name.clone(), health.clone())).collect();

@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use evenkeel_consumer::{Consumer, Isolation};
+use evenkeel_coordinator::Coordinator;
 use evenkeel_dashboard::Dashboard;
 use evenkeel_ops::{Webhook, http::Address};
 use evenkeel_outbox::{Kafka, Relay, kafka::Token};
@@ -33,6 +34,7 @@ struct File {
     consumers: BTreeMap<String, ConsumerSection>,
     jobs: BTreeMap<String, Job>,
     alerts: Option<Webhook>,
+    coordinator: evenkeel_coordinator::Settings,
     dashboard: DashboardSection,
 }
 
@@ -162,6 +164,10 @@ impl Settings {
             .jobs
             .iter()
             .try_fold(reconciler, |reconciler, (name, job)| reconciler.job(name, job.clone()))?)
+    }
+
+    pub(crate) fn coordinator(&self, database: &Database) -> Result<Coordinator> {
+        Ok(self.file.coordinator.coordinator(database)?)
     }
 
     pub(crate) fn has_webhook(&self) -> bool {

@@ -40,6 +40,8 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         format!("consumer {consumer}: {count} {}", status.name())
     }));
     lines.extend(measures.jobs.iter().map(job));
+    let (running, stuck) = (measures.transactions.running, measures.transactions.stuck);
+    lines.extend((running + stuck > 0).then(|| format!("transactions: {running} running, {stuck} stuck")));
     settings.format.print(&measures, lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"))
 }
 

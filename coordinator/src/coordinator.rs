@@ -9,13 +9,14 @@ use std::{
 
 use evenkeel_ops::{Webhook, http::Headers};
 use evenkeel_outbox::Outbox;
-use evenkeel_store::{Database, Dialect, Error, Health, InTransaction, Link, Result, RetryPolicy, sql};
+use evenkeel_store::{
+    Batcher, Database, Dialect, Error, Health, InTransaction, Link, Result, RetryPolicy, sql,
+};
 use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, OnceCell};
 
 use crate::{
     Branch, Mode, Outcome, Phase, Plan, Status, Transaction, Transactions,
-    batch::Batcher,
     journal::{self, Change, Due},
     machine::{Event, Next},
     participant::Participants,

@@ -40,7 +40,6 @@
 //! # }
 //! ```
 
-mod batch;
 mod branch;
 mod coordinator;
 mod desk;

@@ -71,7 +71,6 @@ impl Coordinator {
             never = self.keep_claiming(intake, supervisor) => match never {},
             never = every(Duration::from_secs(2), "recovering branches", || self.recover()) => match never {},
             never = every(Duration::from_secs(2), "sending alerts", || self.send_alerts()) => match never {},
-            never = every(Duration::from_secs(10), "counting transactions", || self.measure()) => match never {},
             never = every(Duration::from_secs(60), "retention", || self.prune()) => match never {},
         }
         shared.intake.lock().unwrap_or_else(PoisonError::into_inner).take();
@@ -155,14 +154,6 @@ impl Coordinator {
     async fn send_alerts(&self) -> Result<()> {
         let Some(webhook) = &self.webhook else { return Ok(()) };
         webhook.deliver(&self.shared.database).await.map(drop)
-    }
-
-    async fn measure(&self) -> Result<()> {
-        let counts = self.transactions().counts().await?;
-        for (status, count) in [("running", counts.running), ("stuck", counts.stuck)] {
-            metrics::gauge!("evenkeel_transactions", "status" => status).set(count as f64);
-        }
-        Ok(())
     }
 
     async fn prune(&self) -> Result<()> {

@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use serde::Serialize;
-use serde_json::value::RawValue;
 
 use crate::{
     Happening, Mode, Op, Phase, Status,
@@ -52,8 +51,8 @@ pub struct StepView {
     /// The name under which to prepare this branch of an [`Xa`](crate::Xa), in the answer to its start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub xid: Option<String>,
-    /// What it sends.
-    pub payload: Box<RawValue>,
+    /// The JSON that it sends, as it was written.
+    pub payload: String,
 }
 
 /// An entry of a [`Transaction`]'s timeline.
@@ -71,7 +70,7 @@ pub struct Moment {
     /// In which call.
     pub op: Option<Op>,
     /// The answer's text, or who did it and why.
-    pub detail: String,
+    pub note: String,
 }
 
 impl From<Record> for Transaction {
@@ -81,13 +80,13 @@ impl From<Record> for Transaction {
             targets: targets.iter().map(|(op, target)| (*op, shown(target))).collect(),
             topic: None,
             xid: None,
-            payload: payload.0.clone(),
+            payload: payload.0.get().into(),
         };
         let publication = |Publication { topic, payload, .. }: &Publication| StepView {
             targets: BTreeMap::new(),
             topic: Some(topic.clone()),
             xid: None,
-            payload: payload.0.clone(),
+            payload: payload.0.get().into(),
         };
         let moment = |Entry { at, what, times, call, detail }| Moment {
             at: created_at.checked_add(Duration::from_millis(at)).unwrap_or(created_at),
@@ -95,7 +94,7 @@ impl From<Record> for Transaction {
             times,
             step: call.and_then(|call| Some(call.step? + 1)),
             op: call.map(|call| call.op),
-            detail,
+            note: detail,
         };
         Self {
             id: plan.id.clone(),

@@ -3,9 +3,10 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use axum::{Router, http::request::Parts, middleware::map_response};
+use evenkeel_coordinator::Coordinator;
 use evenkeel_ops::{Role, User, Users};
 use evenkeel_reconciler::Reconciler;
-use evenkeel_store::Database;
+use evenkeel_store::{Batcher, Database};
 use tokio::sync::Semaphore;
 
 use crate::{api, mask::Mask, pages, reply};
@@ -22,6 +23,8 @@ pub struct Dashboard {
     pub(crate) database: Database,
     pub(crate) consumers: Database,
     pub(crate) reconciler: Reconciler,
+    pub(crate) coordinator: Coordinator,
+    pub(crate) tokens: Arc<Batcher<String, Option<User>>>,
     #[cfg(feature = "kafka")]
     pub(crate) kafka: Option<evenkeel_outbox::Kafka>,
     pub(crate) mask: Mask,
@@ -46,7 +49,13 @@ pub struct Route {
 impl Dashboard {
     /// One for the reconciler's database and jobs. A reconciler with no jobs will do.
     pub fn new(reconciler: Reconciler) -> Self {
+        let users = Users::new(reconciler.database());
         Self {
+            coordinator: Coordinator::new(reconciler.database(), "serve").expect("the name is usable"),
+            tokens: Batcher::new(move |tokens: Vec<String>| {
+                let users = users.clone();
+                Box::pin(async move { Ok(users.by_tokens(&tokens).await?.into_iter().map(Ok).collect()) })
+            }),
             database: reconciler.database().clone(),
             consumers: reconciler.database().clone(),
             reconciler,
@@ -63,6 +72,12 @@ impl Dashboard {
     /// Shows the consumers of this database, if they do not share the outbox's.
     pub fn consumers_in(self, database: impl Into<Database>) -> Self {
         Self { consumers: database.into(), ..self }
+    }
+
+    /// Starts the API's transactions with this coordinator, and shows those of its database. Without one the API
+    /// starts none, since no URL is allowed.
+    pub fn coordinator(self, coordinator: Coordinator) -> Self {
+        Self { coordinator, ..self }
     }
 
     /// Asks these brokers for the consumers' lag.

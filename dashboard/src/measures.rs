@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use evenkeel_consumer::{DeadLetters, State};
+use evenkeel_coordinator::Counts;
 use evenkeel_outbox::{Backlog, Messages};
 use evenkeel_reconciler::{Decimal, Run, Tally};
 use evenkeel_store::{Lease, Pause, Result, now};
@@ -39,6 +40,8 @@ pub struct Measures {
     pub proposed: Vec<Sum>,
     /// Each job.
     pub jobs: Vec<JobMeasures>,
+    /// The transactions that have not ended.
+    pub transactions: Counts,
 }
 
 /// A lease that is held.
@@ -166,6 +169,7 @@ impl Dashboard {
             open: Sum::of_tallies(&tallies, |it| it.status == "open"),
             proposed: Sum::of_tallies(&tallies, |it| it.status == "proposed"),
             jobs,
+            transactions: self.coordinator.transactions().counts().await?,
         })
     }
 
@@ -209,6 +213,9 @@ impl Measures {
         }
         for (consumer, lag) in &self.lag {
             set(gauge!("evenkeel_consumer_lag", "consumer" => consumer.clone()), *lag as f64);
+        }
+        for (status, count) in [("running", self.transactions.running), ("stuck", self.transactions.stuck)] {
+            set(gauge!("evenkeel_transactions", "status" => status), count as f64);
         }
         for pause in &self.paused {
             set(gauge!("evenkeel_paused", "service" => pause.service.clone()), 1.0);

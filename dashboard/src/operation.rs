@@ -39,6 +39,8 @@ pub(crate) struct Operation {
     pub columns: &'static [Column],
     /// What a page says after it.
     pub notice: fn(&Value) -> String,
+    /// Whether it needs a turn, for a connection of its own.
+    connects: bool,
     run: Arc<dyn Fn(Call) -> BoxFuture<'static, Result<Value>> + Send + Sync>,
 }
 
@@ -48,6 +50,8 @@ pub(crate) struct Call {
     pub dashboard: Dashboard,
     pub user: User,
     pub input: Map<String, Value>,
+    /// The JSON as it was written, if all of the input came in it.
+    pub body: Option<Bytes>,
 }
 
 impl Operation {
@@ -67,6 +71,7 @@ impl Operation {
             template: None,
             columns: &[],
             notice,
+            connects: true,
             run,
         }
     }
@@ -99,6 +104,11 @@ impl Operation {
         Self { notice, ..self }
     }
 
+    /// For one that shares its connection with all calls at that moment, so that more at once cost less each.
+    pub(crate) fn batched(self) -> Self {
+        Self { connects: false, ..self }
+    }
+
     /// The download of all that this list has.
     pub(crate) fn exported(
         &self,
@@ -126,13 +136,14 @@ impl Operation {
         let ours = path.iter().filter(|(name, _)| self.path.contains(&format!("{{{name}}}")));
         given.extend(ours.map(|(name, value)| (name.into(), value.into())));
         given.extend(param::urlencoded(parts.uri.query().unwrap_or_default().as_bytes()));
-        Ok(Call { dashboard: dashboard.clone(), user, input: param::check(&self.params, given)? })
+        Ok(Call { dashboard: dashboard.clone(), user, input: param::check(&self.params, given)?, body: None })
     }
 
     /// Runs it to its end, even if the caller goes away, and masks its result.
     pub(crate) async fn run(&self, call: Call) -> Result<Value> {
-        let Dashboard { turns, mask, .. } = call.dashboard.clone();
-        let (turn, work) = (turns.acquire_owned().await, (self.run)(call));
+        let (turns, mask) = (call.dashboard.turns.clone(), call.dashboard.mask.clone());
+        let turn = if self.connects { Some(turns.acquire_owned().await) } else { None };
+        let work = (self.run)(call);
         let mut result = tokio::spawn(work.map(|result| (result, turn).0))
             .await
             .map_err(|error| Error::Setup(error.to_string()))??;

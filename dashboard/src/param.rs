@@ -23,6 +23,7 @@ enum Kind {
     Boolean,
     Time,
     OneOf(Vec<String>),
+    Object(&'static str),
 }
 
 fn param(name: &'static str, about: &'static str, kind: Kind) -> Param {
@@ -44,6 +45,11 @@ pub(crate) fn boolean(name: &'static str, about: &'static str) -> Param {
 /// A moment, or a date for its start in UTC.
 pub(crate) fn time(name: &'static str, about: &'static str) -> Param {
     param(name, about, Kind::Time)
+}
+
+/// One of `api/schemas.rs`, which the operation itself checks.
+pub(crate) fn object(name: &'static str, about: &'static str, schema: &'static str) -> Param {
+    param(name, about, Kind::Object(schema))
 }
 
 pub(crate) fn one_of(
@@ -78,6 +84,7 @@ impl Param {
             Kind::Boolean => json!({ "type": "boolean" }),
             Kind::Time => json!({ "type": "string", "format": "date-time" }),
             Kind::OneOf(choices) => json!({ "type": "string", "enum": choices }),
+            Kind::Object(name) => json!({ "$ref": format!("#/components/schemas/{name}") }),
         };
         if self.many { json!({ "type": "array", "items": one, "maxItems": MOST }) } else { one }
     }
@@ -101,6 +108,7 @@ impl Param {
                 text.parse::<Timestamp>().ok().or_else(day).map(|time| json!(time)),
                 "a date, or a time like 2027-01-31T09:00Z".into(),
             ),
+            Kind::Object(_) => (value.is_object().then(|| json!({})), "a list of objects".into()),
             Kind::OneOf(choices) => {
                 (choices.contains(&text).then(|| value.clone()), format!("one of {}", choices.join(", ")))
             }

@@ -1,6 +1,9 @@
 //! What proves who someone is: API tokens, browser sessions and one-time links. Only their digests are stored.
 
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use evenkeel_store::{Error, Executor, Result, RetryPolicy, Value, named, sql};
 use serde_json::json;
@@ -104,24 +107,31 @@ impl Users {
 
     /// The owner of an API token.
     pub async fn by_token(&self, token: &str) -> Result<Option<User>> {
-        self.owner(Purpose::Api, token).await
+        Ok(self.by_tokens(&[token]).await?.remove(0))
+    }
+
+    /// The owner of each of these API tokens, of which there must be some.
+    pub async fn by_tokens(&self, tokens: &[impl AsRef<str> + Sync]) -> Result<Vec<Option<User>>> {
+        self.owners(Purpose::Api, tokens).await
     }
 
     /// The owner of a session.
     pub async fn by_session(&self, session: &str) -> Result<Option<User>> {
-        self.owner(Purpose::Session, session).await
+        Ok(self.owners(Purpose::Session, &[session]).await?.remove(0))
     }
 
-    async fn owner(&self, purpose: Purpose, token: &str) -> Result<Option<User>> {
-        let owner =
-            sql("SELECT u.name, u.role FROM evenkeel_tokens t JOIN evenkeel_users u ON u.name = t.user_name
-                         WHERE digest = $1 AND purpose = $2 AND (expires_at IS NULL OR expires_at > {now})");
-        let row = owner
-            .bind(digest(token.trim()))
-            .bind(purpose)
-            .optional(&mut self.database.session().await?)
-            .await?;
-        row.map(|row| User::new(&row.get::<String>(0)?, row.get(1)?)).transpose()
+    async fn owners(&self, purpose: Purpose, tokens: &[impl AsRef<str> + Sync]) -> Result<Vec<Option<User>>> {
+        let digests: Vec<_> = tokens.iter().map(|token| digest(token.as_ref().trim())).collect();
+        let owners = sql(
+            "SELECT digest, u.name, u.role FROM evenkeel_tokens t JOIN evenkeel_users u ON u.name = t.user_name
+             WHERE digest = ANY($1) AND purpose = $2 AND (expires_at IS NULL OR expires_at > {now})",
+        );
+        let owners = owners.bind(Value::list(BTreeSet::from_iter(&digests))).bind(purpose);
+        let mut found = BTreeMap::<String, _>::new();
+        for row in owners.rows(&mut self.database.session().await?).await? {
+            found.insert(row.get(0)?, User::new(&row.get::<String>(1)?, row.get(2)?)?);
+        }
+        Ok(digests.iter().map(|digest| found.get(digest).cloned()).collect())
     }
 
     /// Checks a password, and starts a session that lasts for `term`. Wrong passwords for a name, whether or not

@@ -41,6 +41,7 @@ macro_rules! each_driver {
     };
 }
 
+mod batch;
 mod database;
 mod dialect;
 mod driver;
@@ -62,6 +63,7 @@ mod sql;
 mod url;
 mod value;
 
+pub use batch::Batcher;
 pub use database::Database;
 pub use dialect::{Dialect, Schema};
 pub use driver::{Backend, Connection, InTransaction};

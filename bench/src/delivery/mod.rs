@@ -12,7 +12,7 @@ mod relay;
 mod scenarios;
 mod testbed;
 mod topics;
-mod usage;
+pub(crate) mod usage;
 mod usual_loop;
 mod workload;
 mod writers;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 /// The most memory that it has had resident, in MB.
-pub(super) fn peak_memory(process: u32) -> Result<f64> {
+pub(crate) fn peak_memory(process: u32) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{process}/status"))?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
     Ok(peak.context("the process has no VmHWM")?.trim().parse::<f64>()? * 1024.0 / 1e6)

@@ -1,5 +1,6 @@
 //! `evenkeel doctor`: checks of the set-up, each with its remedy. It changes nothing.
 
+mod coordination;
 mod database;
 mod delivery;
 mod reconciliation;
@@ -74,6 +75,8 @@ pub(crate) async fn run(settings: Settings) -> Result<ExitCode> {
         findings.unless_failed("delivery", outcome);
         let outcome = reconciliation::jobs(&settings, &database, &mut findings).await;
         findings.unless_failed("jobs", outcome);
+        let outcome = coordination::transactions(&settings, &database, &mut findings).await;
+        findings.unless_failed("coordinator", outcome);
     }
     for finding in &findings.0 {
         let label = ["ok", "WARNING", "ERROR"][finding.status as usize];

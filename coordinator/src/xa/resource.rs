@@ -22,8 +22,13 @@ pub(crate) struct Resource {
 pub enum Readiness {
     /// It can.
     Ready,
-    /// It cannot, for this reason, which includes the remedy.
-    Unable(String),
+    /// It cannot.
+    Unable {
+        /// Why not.
+        problem: String,
+        /// What to do about it.
+        remedy: &'static str,
+    },
 }
 
 impl Resource {
@@ -139,13 +144,7 @@ impl Resource {
                 .map(|row| Ok((row.get(0)?, age(row.get(1)?))))
                 .collect();
         }
-        let rows = sql("XA RECOVER").verbatim().unprepared_rows(&mut session).await.map_err(|error| match error {
-            Error::Database(error) if Cause::of(&error) != Cause::Outage => Error::Setup(format!(
-                "cannot list the prepared transactions of {}: {error}; GRANT XA_RECOVER_ADMIN ON *.* to its user",
-                self.name
-            )),
-            other => other,
-        })?;
+        let rows = sql("XA RECOVER").verbatim().unprepared_rows(&mut session).await?;
         rows.iter().map(|row| Ok((row.get(3)?, None))).collect()
     }
 
@@ -158,20 +157,23 @@ impl Resource {
             "",
         );
         let row = sql(limits).row(&mut self.database.session().await?).await?;
-        let problem = match (row.get::<bool>(0)?, row.get::<i64>(1)?, row.get::<i64>(2)?) {
-            (true, ..) => "it is read-only: name the primary".into(),
-            (_, 0, _) => {
-                "prepared transactions are turned off: set max_prepared_transactions above 0, and restart it"
-                    .into()
-            }
+        let (problem, remedy) = match (row.get::<bool>(0)?, row.get::<i64>(1)?, row.get::<i64>(2)?) {
+            (true, ..) => ("it is read-only".into(), "name the primary"),
+            (_, 0, _) => (
+                "prepared transactions are turned off".into(),
+                "set max_prepared_transactions above 0, and restart it",
+            ),
             (_, room, used) if used >= room => {
-                format!("all {room} of its prepared transactions are in use: raise max_prepared_transactions")
+                (format!("all {room} prepared transactions are in use"), "raise max_prepared_transactions")
             }
             _ => match self.prepared().await {
-                Err(Error::Setup(problem)) => problem,
+                Err(Error::Database(error)) if Cause::of(&error) != Cause::Outage => (
+                    format!("its prepared transactions cannot be listed: {error}"),
+                    "GRANT XA_RECOVER_ADMIN ON *.* to its user",
+                ),
                 listed => return listed.map(|_| Readiness::Ready),
             },
         };
-        Ok(Readiness::Unable(problem))
+        Ok(Readiness::Unable { problem, remedy })
     }
 }

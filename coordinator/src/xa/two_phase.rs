@@ -168,8 +168,8 @@ impl<'a> TwoPhase<'a> {
 async fn vote(resource: &Resource, questions: &[(String, String)]) -> Result<()> {
     let no =
         |why: &str| Err(Error::Conflict(format!("the database {} cannot take part: {why}", resource.name)));
-    if let Readiness::Unable(why) = resource.readiness().await? {
-        return no(&why);
+    if let Readiness::Unable { problem, remedy } = resource.readiness().await? {
+        return no(&format!("{problem}; {remedy}"));
     }
     for (database, query) in questions {
         if *database == resource.name {

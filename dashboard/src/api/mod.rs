@@ -6,6 +6,7 @@ pub(crate) mod people;
 pub(crate) mod reconciliation;
 mod schemas;
 pub(crate) mod system;
+pub(crate) mod transactions;
 
 use std::sync::LazyLock;
 
@@ -29,8 +30,14 @@ use crate::{
 pub(crate) const PREFIX: &str = "/api/v1";
 
 pub(crate) static OPERATIONS: LazyLock<Vec<Operation>> = LazyLock::new(|| {
-    [system::operations(), messages::operations(), reconciliation::operations(), people::operations()]
-        .concat()
+    [
+        system::operations(),
+        messages::operations(),
+        reconciliation::operations(),
+        transactions::operations(),
+        people::operations(),
+    ]
+    .concat()
 });
 
 pub(crate) fn method(operation: &Operation) -> MethodFilter {
@@ -76,8 +83,7 @@ async fn bearer(dashboard: &Dashboard, headers: &HeaderMap) -> Result<User, Refu
     };
     let (_, token) =
         credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(unknown)?;
-    let _turn = dashboard.turns.acquire().await;
-    dashboard.users().by_token(token).await?.ok_or_else(unknown)
+    dashboard.tokens.ask(token.into()).await?.ok_or_else(unknown)
 }
 
 async fn answer(
@@ -88,12 +94,14 @@ async fn answer(
     let (mut parts, body) = request.into_parts();
     let user = bearer(&dashboard, &parts.headers).await?;
     user.require(operation.role)?;
-    let given: Map<_, _> = match read_body(body).await?.trim_ascii() {
+    let body = read_body(body).await?;
+    let given: Map<_, _> = match body.trim_ascii() {
         [] => Map::new(),
         body => serde_json::from_slice(body)
             .map_err(|error| Error::Invalid(format!("the body must be a JSON object: {error}")))?,
     };
-    let call = operation.call(&dashboard, user, &mut parts, given.into_iter().collect()).await?;
+    let mut call = operation.call(&dashboard, user, &mut parts, given.into_iter().collect()).await?;
+    call.body = parts.uri.query().is_none().then_some(body);
     match operation.columns {
         [] => Ok(reply(StatusCode::OK, &operation.run(call).await?)),
         _ => Ok(export::download(operation, call).await?),

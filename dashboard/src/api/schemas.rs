@@ -8,7 +8,7 @@ pub(super) const SCHEMAS: &[(&str, &str)] = &[
     (
         "Status",
         "at:time outbox:Backlog oldest_pending_seconds:integer leaders:[Leader] paused:[Pause] consumers:[Held] lag:{integer}
-         open:[Sum] proposed:[Sum] jobs:[Job]",
+         open:[Sum] proposed:[Sum] jobs:[Job] transactions:Unfinished",
     ),
     ("Backlog", "pending:integer oldest_pending:time? scheduled:integer held:integer failed:integer"),
     ("Leader", "lease:string holder:string"),
@@ -67,6 +67,18 @@ pub(super) const SCHEMAS: &[(&str, &str)] = &[
     ),
     ("Approvals", "approved:[integer] refused:[Refused]"),
     ("Refused", "id:integer error:string"),
+    ("Unfinished", "running:integer stuck:integer"),
+    ("SagaStep", "action:string compensate:string? status:string? payload:any?"),
+    ("TccStep", "try:string confirm:string cancel:string status:string? payload:any?"),
+    ("Delivery", "action:string payload:any?"),
+    ("Publication", "topic:string key:string? payload:any"),
+    (
+        "TransactionSummary",
+        "id:string mode:string status:string phase:string coordinator:string reason:string? error:string? created_at:time",
+    ),
+    ("Transactions", "items:[TransactionSummary] next:string?"),
+    ("Transaction", "+TransactionSummary steps:[{string}] timeline:[Moment]"),
+    ("Moment", "at:time what:string times:integer step:integer? op:string? note:string"),
     ("AuditEntry", "id:integer at:time actor:string action:string subject:string reason:string? before:any? after:any?"),
     ("User", "name:string role:string"),
     ("Account", "+User created_at:time tokens:integer"),

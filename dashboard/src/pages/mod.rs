@@ -6,6 +6,7 @@ mod overview;
 mod reconciliation;
 mod render;
 mod sign_in;
+mod transactions;
 mod visit;
 
 use std::sync::LazyLock;
@@ -29,7 +30,8 @@ use crate::{
 };
 
 static PAGES: LazyLock<Vec<Operation>> = LazyLock::new(|| {
-    [overview::pages(), reconciliation::pages(), delivery::pages(), account::pages()].concat()
+    [overview::pages(), reconciliation::pages(), delivery::pages(), transactions::pages(), account::pages()]
+        .concat()
 });
 
 /// All that a signed-in browser can reach, each with the prefix of its path.

@@ -4,7 +4,7 @@ mod bank;
 mod examples;
 mod guard;
 mod messages;
-mod participant;
+pub(crate) mod participant;
 mod sagas;
 mod tcc;
 mod two_phase;

@@ -24,7 +24,7 @@ pub(super) async fn listen(routes: Router) -> (String, AbortOnDropHandle<()>) {
 }
 
 /// In place of a status: the call is never answered.
-pub(super) const HANG: u16 = 0;
+pub(crate) const HANG: u16 = 0;
 
 #[derive(Default)]
 struct Script {
@@ -33,7 +33,7 @@ struct Script {
     calls: Vec<(Method, Branch, String)>,
 }
 
-pub(super) struct Scripted {
+pub(crate) struct Scripted {
     pub url: String,
     script: Arc<Mutex<Script>>,
     _server: AbortOnDropHandle<()>,
@@ -44,7 +44,7 @@ fn name(branch: &Branch) -> String {
 }
 
 impl Scripted {
-    pub(super) async fn start() -> Self {
+    pub(crate) async fn start() -> Self {
         let script = Arc::<Mutex<Script>>::default();
         let shared = script.clone();
         let answer = async move |method: Method, branch: Branch, body: String| {
@@ -70,15 +70,15 @@ impl Scripted {
         Self { url, script, _server }
     }
 
-    pub(super) fn answer(&self, call: &str, statuses: &[u16]) {
+    pub(crate) fn answer(&self, call: &str, statuses: &[u16]) {
         self.script.lock().unwrap().answers.insert(call.into(), statuses.iter().copied().collect());
     }
 
-    pub(super) fn requests(&self) -> Vec<(Method, Branch, String)> {
+    pub(crate) fn requests(&self) -> Vec<(Method, Branch, String)> {
         self.script.lock().unwrap().calls.clone()
     }
 
-    pub(super) fn calls(&self) -> Vec<String> {
+    pub(crate) fn calls(&self) -> Vec<String> {
         self.requests().iter().map(|(_, branch, _)| name(branch)).collect()
     }
 
@@ -89,7 +89,7 @@ impl Scripted {
         calls
     }
 
-    pub(super) async fn until_called(&self, call: &str) {
+    pub(crate) async fn until_called(&self, call: &str) {
         until(&format!("{call} is called"), async || self.calls().iter().any(|it| it == call)).await;
     }
 }

@@ -57,7 +57,9 @@ impl Banks {
         if server == Server::MySql {
             let unable = Coordinator::new(&east.app, "test").unwrap().database("west", &west.app).unwrap();
             let readiness = unable.readiness("west").await.unwrap();
-            assert!(matches!(readiness, Readiness::Unable(why) if why.contains("XA_RECOVER_ADMIN")));
+            assert!(
+                matches!(readiness, Readiness::Unable { remedy, .. } if remedy.contains("XA_RECOVER_ADMIN"))
+            );
             west.run(&format!("GRANT XA_RECOVER_ADMIN ON *.* TO {}", west.name)).await;
         }
         Self { east, west }
@@ -307,5 +309,32 @@ async fn a_server_with_prepared_transactions_turned_off_is_named_with_the_remedy
     let coordinator = coordinator.database("b", &db.app).unwrap();
     let refused = coordinator.two_phase(["a", "b"]).three_phase().run(async |_| Ok::<_, Error>(())).await;
     assert!(refused.unwrap_err().to_string().contains("set max_prepared_transactions"));
+
+    let named = format!("[coordinator.databases]\nbank = '{}'", db.url);
+    let doctor = db.command("doctor", &named).output().await.unwrap();
+    let said = String::from_utf8(doctor.stdout).unwrap();
+    assert!(
+        said.contains("ERROR   two-phase commit on bank: prepared transactions are turned off"),
+        "{said}"
+    );
+    assert!(db.command("doctor", "").output().await.unwrap().status.success(), "nothing needs them");
     assert!(coordinator.database("c", open("sqlite:x.db")).unwrap_err().to_string().contains("SQLite"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn doctor_reports_old_branches_and_serve_finishes_them() {
+    let banks = Banks::new(Server::MariaDb).await;
+    let begun = banks.coordinator().start(Xa::new(["west"])).await.unwrap();
+    let xid = begun.steps[0].xid.as_deref().unwrap();
+    Banks::prepare(&banks.west, xid, 0).await;
+    let config = format!("[coordinator.databases]\nwest = '{}'", banks.west.url);
+    let doctor =
+        async || String::from_utf8(banks.east.command("doctor", &config).output().await.unwrap().stdout);
+    assert!(!doctor().await.unwrap().contains(xid), "a young one is no fault");
+
+    banks.east.run("UPDATE evenkeel_transactions SET created_at = now() - interval '1 hour'").await;
+    assert!(doctor().await.unwrap().contains(&format!("'{xid}' has been in doubt for 60 min")));
+    let _serve = banks.east.spawn("serve --listen 127.0.0.1:0", &config);
+    until("it is rolled back", async || banks.ours_in_doubt().await == 0).await;
+    assert_eq!(banks.balances(0).await, (100, 100));
 }

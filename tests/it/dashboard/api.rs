@@ -7,7 +7,7 @@ use evenkeel_tests::Server;
 use super::*;
 
 /// Whether a value has exactly the shape that a schema describes.
-fn fits(value: &Value, schema: &Value, document: &Value) -> bool {
+pub(super) fn fits(value: &Value, schema: &Value, document: &Value) -> bool {
     if let Some(path) = schema["$ref"].as_str() {
         return fits(value, document.pointer(&path[1..]).expect(path), document);
     }
@@ -109,6 +109,7 @@ async fn every_operation_answers_as_described(db: Db) {
         replies.insert(path, reply);
     }
     let described = document["paths"].as_object().unwrap().keys().filter(|path| !path.ends_with(".csv"));
+    let described = described.filter(|path| !transactions::is_about_them(path));
     assert_eq!(described.cloned().collect::<BTreeSet<_>>(), called);
 
     let counts = [

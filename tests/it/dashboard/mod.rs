@@ -5,6 +5,7 @@ mod api;
 mod browser;
 mod operations;
 mod pages;
+mod transactions;
 
 use std::collections::BTreeMap;
 
@@ -65,6 +66,7 @@ async fn fill(shop: &Merchant, reconciler: &Reconciler) {
         .drain(&mut Local::new().consumer(billing.retry(once)).unwrap())
         .await
         .unwrap();
+    transactions::fill(&shop.db).await;
     shop.db.enqueue([order("waiting", "orders", json!({ "n": 2 }))]).await;
 }
 
@@ -227,7 +229,8 @@ async fn every_page(shop: &Merchant) -> Vec<String> {
     let relay = shop.db.messages().failures(1).await.unwrap();
     let fixed = "/ /approvals /approvals?show=manual /approvals?show=all /approvals?show=failed /discrepancies /discrepancies?status=open&kind=duplicate \
                  /discrepancies?key=none /jobs /jobs/payments /runs/1 /messages /messages?q=good /messages?status=held /message?id=good \
-                 /message?id=lost /message?id=waiting /failures /instances /audit /users /account";
+                 /message?id=lost /message?id=waiting /failures /transactions /transactions/stuck \
+                 /instances /audit /users /account";
     let mut pages: Vec<_> = fixed.split_whitespace().map(String::from).collect();
     pages.extend([
         format!("/approvals/review?ids={}&ids={}", mismatch.id, shop.compensation(102).await.id),

@@ -61,6 +61,7 @@ async fn an_empty_installation_says_what_to_do() {
         ("/jobs", "[jobs.NAME]"),
         ("/messages", "The outbox is empty"),
         ("/failures", "Nothing has failed"),
+        ("/transactions", "No transactions"),
         ("/instances", "None has run"),
         ("/audit", "Nobody has done anything"),
     ] {

@@ -1,38 +1,40 @@
-//! Gathers what many tasks ask at once, so that they share one connection and one commit.
+//! Gathers what many tasks ask at once, so that they share one connection and one round trip.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use evenkeel_store::{Cause, Error, Result};
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
+
+use crate::{Cause, Error, Result};
 
 const MAX_BATCH: usize = 500;
 
 type Serve<Q, A> = dyn Fn(Vec<Q>) -> BoxFuture<'static, Result<Vec<Result<A>>>> + Send + Sync;
 
-/// Nobody waits for a batch to fill: it is whatever came while the one before was being served.
-pub(crate) struct Batcher<Q, A> {
+/// Serves questions in batches. Nobody waits for one to fill: it is whatever came while the one before was being
+/// served. So an answer is never older than its question.
+pub struct Batcher<Q, A> {
     waiting: Mutex<Vec<(Q, oneshot::Sender<Result<A>>)>>,
     serve: tokio::sync::Mutex<Box<Serve<Q, A>>>,
 }
 
 impl<Q: Send + 'static, A: Send + 'static> Batcher<Q, A> {
     /// `serve` gives one answer for each question, in order.
-    pub(crate) fn new(
+    pub fn new(
         serve: impl Fn(Vec<Q>) -> BoxFuture<'static, Result<Vec<Result<A>>>> + Send + Sync + 'static,
     ) -> Arc<Self> {
         Arc::new(Self { waiting: Mutex::default(), serve: tokio::sync::Mutex::new(Box::new(serve)) })
     }
 
     /// Asks at once. The question is served even if the future is dropped.
-    pub(crate) fn ask(self: &Arc<Self>, question: Q) -> impl Future<Output = Result<A>> + use<Q, A> {
+    pub fn ask(self: &Arc<Self>, question: Q) -> impl Future<Output = Result<A>> + use<Q, A> {
         let (reply, answer) = oneshot::channel();
         let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
         waiting.push((question, reply));
         if waiting.len() == 1 {
             tokio::spawn(self.clone().drain());
         }
-        async { answer.await.map_err(|_| Error::Unavailable("the coordinator is stopping".into()))? }
+        async { answer.await.map_err(|_| Error::Unavailable("the process is stopping".into()))? }
     }
 
     async fn drain(self: Arc<Self>) {

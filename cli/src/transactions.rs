@@ -1,0 +1,112 @@
+//! `evenkeel transactions`.
+
+use anyhow::Result;
+use evenkeel_coordinator::{Moment, Status, Transaction, Transactions};
+use serde_json::json;
+
+use crate::{
+    compare::printable,
+    output::{Format, count},
+    settings::Settings,
+    users,
+};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Lists transactions, newest first
+    List {
+        /// One of running, committed, aborted and stuck
+        #[arg(long)]
+        status: Option<Status>,
+        /// The most to print [default: 50 as text, all as JSON]
+        #[arg(long, value_name = "N")]
+        limit: Option<usize>,
+        /// Only those older than this one
+        #[arg(long, value_name = "ID")]
+        before: Option<String>,
+    },
+    /// Shows one, with its timeline
+    Show {
+        /// Its id
+        id: String,
+    },
+    /// Gives stuck ones their attempts anew
+    Retry {
+        /// Its id
+        #[arg(required_unless_present = "all")]
+        id: Option<String>,
+        /// All that are stuck
+        #[arg(long, conflicts_with = "id")]
+        all: bool,
+    },
+    /// Records that a stuck call was done by hand; needs EVENKEEL_TOKEN
+    Complete(Decision),
+    /// Aborts one that is not decided yet; needs EVENKEEL_TOKEN
+    Abort(Decision),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Decision {
+    /// Its id
+    id: String,
+    /// Why, for the audit log
+    #[arg(long)]
+    reason: String,
+}
+
+pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
+    let database = settings.checked_database().await?;
+    let (desk, format) = (Transactions::new(&database), settings.format);
+    let transaction = match command {
+        Command::List { status, limit, before } => return list(&desk, format, status, limit, before).await,
+        Command::Show { id } => desk.get(&id).await?,
+        Command::Retry { id: Some(id), .. } => desk.retry(&users::operator(&database).await?, &id).await?,
+        Command::Retry { id: None, .. } => {
+            let retried = desk.retry_all(&users::operator(&database).await?).await?;
+            return format
+                .print(&json!({ "retried": retried }), format!("{} retried", count(retried, "transaction")));
+        }
+        Command::Complete(Decision { id, reason }) => {
+            desk.complete(&users::person(&database).await?, &id, &reason).await?
+        }
+        Command::Abort(Decision { id, reason }) => {
+            desk.abort(&users::person(&database).await?, &id, &reason).await?
+        }
+    };
+    format.print(&transaction, words(&transaction))
+}
+
+async fn list(
+    desk: &Transactions,
+    format: Format,
+    status: Option<Status>,
+    limit: Option<usize>,
+    mut before: Option<String>,
+) -> Result<()> {
+    let mut left = limit.unwrap_or(if format == Format::Text { 50 } else { usize::MAX });
+    while left > 0 {
+        let size = left.min(Transactions::PAGE);
+        let mut page = desk.list(status, before.as_deref(), size).await?;
+        format.print_list(&page, &["id", "mode", "status", "phase", "created_at", "error"])?;
+        if page.len() < size {
+            if page.is_empty() && before.is_none() && format == Format::Text {
+                eprintln!("Nothing matches.");
+            }
+            return Ok(());
+        }
+        (before, left) = (page.pop().map(|last| last.id), left - size);
+    }
+    before.inspect(|id| eprintln!("For older ones, add --before {}", printable(id)));
+    Ok(())
+}
+
+fn words(Transaction { id, mode, status, phase, created_at, timeline, .. }: &Transaction) -> String {
+    let moment = |Moment { at, what, times, step, op, note, .. }: &Moment| {
+        let call = step.zip(*op).map(|(step, op)| format!("step {step} {op}: ")).unwrap_or_default();
+        let times = if *times > 1 { format!(", {times} times") } else { String::new() };
+        format!("{at:.0}  {call}{what}{times}  {}", printable(note)).trim_end().to_owned()
+    };
+    let phase = if phase.name() == status.name() { String::new() } else { format!(" ({phase})") };
+    let head = [format!("{mode} {} is {status}{phase}", printable(id)), format!("{created_at:.0}  started")];
+    head.into_iter().chain(timeline.iter().map(moment)).collect::<Vec<_>>().join("\n")
+}
