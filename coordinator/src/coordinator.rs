@@ -13,7 +13,7 @@ use evenkeel_store::{
     Batcher, Database, Dialect, Error, Health, InTransaction, Link, Result, RetryPolicy, sql,
 };
 use serde::de::DeserializeOwned;
-use tokio::sync::{Notify, OnceCell};
+use tokio::sync::{Notify, OnceCell, Semaphore};
 
 use crate::{
     Branch, Mode, Outcome, Phase, Plan, Status, Transaction, Transactions,
@@ -33,6 +33,7 @@ pub struct Coordinator {
     pub(crate) policy: RetryPolicy,
     pub(crate) call_timeout: Duration,
     pub(crate) concurrency: usize,
+    pub(crate) open_commits: Arc<Semaphore>,
     pub(crate) retention: Duration,
     pub(crate) webhook: Option<Arc<Webhook>>,
     pub(crate) shared: Arc<Shared>,
@@ -90,6 +91,7 @@ impl Coordinator {
             },
             call_timeout: Duration::from_secs(10),
             concurrency: 256,
+            open_commits: Semaphore::new(16).into(),
             retention: Duration::from_secs(30 * 86_400),
             webhook: None,
             shared: Arc::new(shared),
@@ -140,6 +142,12 @@ impl Coordinator {
     /// How many transactions this instance drives at once, from 1 to 10,000. The default is 256.
     pub fn concurrency(self, concurrency: usize) -> Self {
         Self { concurrency: concurrency.clamp(1, 10_000), ..self }
+    }
+
+    /// How many [two-phase commits](Self::two_phase) this handle runs at once, from 1 to 10,000, each with a
+    /// connection of its own to each database. Others wait their turn. The default is 16.
+    pub fn two_phase_concurrency(self, commits: usize) -> Self {
+        Self { open_commits: Semaphore::new(commits.clamp(1, 10_000)).into(), ..self }
     }
 
     /// How long a transaction that has ended is remembered. The default is 30 days.

@@ -96,6 +96,7 @@ impl<'a> TwoPhase<'a> {
     ) -> Result<T, E> {
         let (coordinator, limit) = (self.coordinator, self.plan.timeout.unwrap_or(Xa::TIMEOUT));
         let parties = self.parties().await?;
+        let _turn = coordinator.open_commits.acquire().await;
         let deadline = Instant::now() + limit;
         let expired = |_| Error::Conflict(format!("the transaction was rolled back: it took over {limit:?}"));
         timeout_at(deadline, self.ask(&parties)).await.map_err(expired)??;

@@ -34,6 +34,7 @@ with_both!(
     a_participant_that_times_out_asks_the_log_and_never_commits_on_its_own,
     a_database_that_is_lost_at_any_step_follows_the_decision_when_it_is_back,
     the_first_round_says_no_before_any_work,
+    a_deadlock_across_servers_ends_at_the_timeout,
 );
 
 /// `east` is on PostgreSQL and has the log. Each has the accounts 0 to 199, with 100 in each.
@@ -287,6 +288,21 @@ async fn a_participant_that_times_out_asks_the_log_and_never_commits_on_its_own(
     until_status(&coordinator, &ids[0], Status::Committed).await;
     until_status(&coordinator, &ids[1], Status::Aborted).await;
     assert_eq!([banks.balances(0).await, banks.balances(1).await], [(101, 101), (100, 100)]);
+}
+
+async fn a_deadlock_across_servers_ends_at_the_timeout(banks: Banks) {
+    let (coordinator, both_hold) = (banks.coordinator(), tokio::sync::Barrier::new(2));
+    let cross = async |first, second, limit| {
+        let work = async |on: &mut Branches<'_>| {
+            add(on, first, 0, -7).await?;
+            both_hold.wait().await;
+            add(on, second, 0, 7).await
+        };
+        coordinator.two_phase(["east", "west"]).timeout(millis(limit)).run(work).await
+    };
+    let (hasty, patient) = tokio::join!(cross("west", "east", 3000), cross("east", "west", 60_000));
+    assert!(hasty.is_err() && patient.is_ok(), "{hasty:?} {patient:?}");
+    assert_eq!(banks.balances(0).await, (93, 107));
 }
 
 async fn the_first_round_says_no_before_any_work(banks: Banks) {
