@@ -1,4 +1,4 @@
-//! Examples. The tests run each against a real PostgreSQL that has `CREATE TABLE orders (id bigint)`.
+//! Examples. The tests run each against real databases; those that enqueue need `CREATE TABLE orders (id bigint)`.
 
 pub mod flash_sale;
 pub mod held_message;
