@@ -107,7 +107,7 @@ impl Users {
 
     /// The owner of an API token.
     pub async fn by_token(&self, token: &str) -> Result<Option<User>> {
-        Ok(self.by_tokens(&[token]).await?.remove(0))
+        self.owner(Purpose::Api, token).await
     }
 
     /// The owner of each of these API tokens, of which there must be some.
@@ -117,7 +117,11 @@ impl Users {
 
     /// The owner of a session.
     pub async fn by_session(&self, session: &str) -> Result<Option<User>> {
-        Ok(self.owners(Purpose::Session, &[session]).await?.remove(0))
+        self.owner(Purpose::Session, session).await
+    }
+
+    async fn owner(&self, purpose: Purpose, token: &str) -> Result<Option<User>> {
+        Ok(self.owners(purpose, &[token]).await?.remove(0))
     }
 
     async fn owners(&self, purpose: Purpose, tokens: &[impl AsRef<str> + Sync]) -> Result<Vec<Option<User>>> {

@@ -138,7 +138,10 @@ impl<'a> Insert<'a> {
             };
             cells.push(column.expression.replace('?', &cell));
         }
-        let inserted = self.with_source(format!("VALUES ({})", cells.join(", ")), values).execute(on).await?;
+        let inserted = self
+            .with_source(on.dialect(), format!("VALUES ({})", cells.join(", ")), values)
+            .execute(on)
+            .await?;
         sql(resets.join("; ")).script(on).await?;
         Ok(inserted)
     }
@@ -150,10 +153,10 @@ impl<'a> Insert<'a> {
         } else {
             self.tuples(rows)
         };
-        self.with_source(source, values)
+        self.with_source(dialect, source, values)
     }
 
-    fn with_source(&self, source: String, values: Vec<Value<'a>>) -> Sql<'a> {
+    fn with_source(&self, dialect: Dialect, source: String, values: Vec<Value<'a>>) -> Sql<'a> {
         let names = self.columns.iter().map(|column| column.name).collect::<Vec<_>>().join(", ");
         let (ignore, if_absent) = if self.if_absent { ("{ignore} ", " {if absent}") } else { ("", "") };
         let replace = self.replace_by.map(|key| self.replacing(dialect, key)).unwrap_or_default();

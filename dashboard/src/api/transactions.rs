@@ -87,21 +87,21 @@ pub(super) fn operations() -> Vec<Operation> {
             "/transactions/{id}/confirm",
             role,
             "Decides that a held one commits",
-            async |call| Ok(json!(call.dashboard.coordinator.confirm(&call.get::<String>("id")?).await?)),
+            |call| async move { Ok(json!(call.dashboard.coordinator.confirm(&call.get::<String>("id")?).await?)) },
         ))
         .batched(),
         on_one(Operation::post(
             "/transactions/{id}/cancel",
             role,
             "Decides, as its caller, that it aborts",
-            async |call| Ok(json!(call.dashboard.coordinator.cancel(&call.get::<String>("id")?).await?)),
+            |call| async move { Ok(json!(call.dashboard.coordinator.cancel(&call.get::<String>("id")?).await?)) },
         ))
         .batched(),
         on_one(Operation::post(
             "/transactions/{id}/retry",
             role,
             "Gives a stuck one its attempts anew",
-            async |call| {
+            |call| async move {
                 Ok(json!(
                     call.dashboard
                         .coordinator
@@ -116,8 +116,8 @@ pub(super) fn operations() -> Vec<Operation> {
             "/transactions/{id}/complete",
             role,
             "Records that a stuck call was done by hand",
-            async |call| {
-                let (id, reason): (String, String) = (call.get("id")?, call.get("reason")?);
+            |call| async move {
+                let (id, reason) = (call.get::<String>("id")?, call.get::<String>("reason")?);
                 Ok(json!(call.dashboard.coordinator.transactions().complete(&call.user, &id, &reason).await?))
             },
         ))
@@ -127,16 +127,21 @@ pub(super) fn operations() -> Vec<Operation> {
             "/transactions/{id}/abort",
             role,
             "Aborts an undecided one, as a person",
-            async |call| {
-                let (id, reason): (String, String) = (call.get("id")?, call.get("reason")?);
+            |call| async move {
+                let (id, reason) = (call.get::<String>("id")?, call.get::<String>("reason")?);
                 Ok(json!(call.dashboard.coordinator.transactions().abort(&call.user, &id, &reason).await?))
             },
         ))
         .takes(why())
         .says(|_| "Aborted. What it has done is being undone.".into()),
-        Operation::post("/stuck-transactions/retry", role, "Retries all that are stuck", async |call| {
-            Ok(json!({ "count": call.dashboard.coordinator.transactions().retry_all(&call.user).await? }))
-        })
+        Operation::post(
+            "/stuck-transactions/retry",
+            role,
+            "Retries all that are stuck",
+            |call| async move {
+                Ok(json!({ "count": call.dashboard.coordinator.transactions().retry_all(&call.user).await? }))
+            },
+        )
         .returns("Count")
         .says(|retried| format!("Transactions retried: {}.", retried["count"])),
     ]
