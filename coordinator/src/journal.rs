@@ -209,13 +209,13 @@ async fn announce(database: &Database, tx: &mut Tx<'_>, records: Vec<&Record>) -
     }
     // One occasion for all, so that a participant's outage is one alert and not thousands.
     if let Some(record) = records.into_iter().find(|record| record.progress.status() == Status::Stuck) {
+        // Without the error, which may repeat a payload.
         let message = format!(
-            "{}: transactions are stuck, the latest being the {} {:?} while {}: {}",
+            "{}: transactions are stuck, the latest being the {} {:?} while {}",
             record.coordinator,
             record.plan.mode,
             record.id(),
             record.progress.phase,
-            record.progress.error().unwrap_or_default(),
         );
         tracing::warn!("{message}");
         Alert { kind: AlertKind::Parked, job: &record.coordinator, occasion: "transactions", message }

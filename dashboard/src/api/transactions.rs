@@ -134,15 +134,9 @@ pub(super) fn operations() -> Vec<Operation> {
         ))
         .takes(why())
         .says(|_| "Aborted. What it has done is being undone.".into()),
-        Operation::post(
-            "/stuck-transactions/retry",
-            role,
-            "Retries all that are stuck",
-            |call| async move {
-                Ok(json!({ "count": call.dashboard.coordinator.transactions().retry_all(&call.user).await? }))
-            },
-        )
-        .returns("Count")
+        Operation::post("/stuck-transactions/retry", role, "Retries all that are stuck", retry_all)
+.takes([boolean("all", "Must be true, so that nobody does it by accident").required()])
+.returns("Count")
         .says(|retried| format!("Transactions retried: {}.", retried["count"])),
     ]
 }
@@ -178,6 +172,13 @@ pub(crate) async fn list(call: Call) -> Result<Value> {
         next = None;
     }
     Ok(json!({ "items": summaries(items, &call), "next": next }))
+}
+
+async fn retry_all(call: Call) -> Result<Value> {
+    if !call.get::<bool>("all")? {
+        return Err(Error::Invalid("`all` must be true; to retry one, use /transactions/{id}/retry".into()));
+    }
+    Ok(json!({ "count": call.dashboard.coordinator.transactions().retry_all(&call.user).await? }))
 }
 
 async fn statuses(call: Call) -> Result<Value> {

@@ -176,9 +176,7 @@ async fn a_stuck_saga_alerts_and_waits_for_a_person(db: Db) {
     assert_eq!(until_status(&coordinator, "s", Status::Stuck).await.phase, Phase::Trying);
     assert_eq!(participant.calls(), ["action 01", "action 02", "action 02", "action 02"]);
     let alerts = RaisedAlert::recent(&db.app, 10).await.unwrap();
-    assert!(
-        matches!(&alerts[..], [alert] if alert.message.contains("\"s\"") && alert.message.contains("500"))
-    );
+    assert!(matches!(&alerts[..], [alert] if alert.message.contains("saga \"s\" while trying")));
 
     let viewer = User::new("vi", Role::Viewer).unwrap();
     assert!(matches!(desk.retry(&viewer, "s").await, Err(Error::Denied(_))));

@@ -121,7 +121,7 @@ async fn every_operation_on_transactions_answers_as_described() {
     let why = || json!({ "reason": "because" });
     for (line, body) in [
         ("POST /transactions/{id}/retry", none()),
-        ("POST /stuck-transactions/retry", none()),
+        ("POST /stuck-transactions/retry", json!({ "all": true })),
         ("POST /transactions/{id}/abort", why()),
         ("POST /transactions/{id}/complete", why()),
     ] {
