@@ -63,7 +63,7 @@ impl Coordinator {
         let (reading, writing) = (database.clone(), database.clone());
         let reads = Batcher::new(move |ids: Vec<String>| {
             let database = reading.clone();
-            Box::pin(async move { Record::load(&mut database.session().await?, &ids).await })
+            Box::pin(async move { Record::load_on(&database, &ids).await })
         });
         let writes = Batcher::new(move |changes| {
             let database = writing.clone();

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_store::{Error, Executor, Queue, Result, Row, Value, sql};
+use evenkeel_store::{Database, Dialect, Error, Executor, Queue, Result, Row, Value, sql};
 use jiff::Timestamp;
 
 use crate::{
@@ -70,6 +70,17 @@ impl Record {
         }
         let missing = |id| Error::Missing(format!("there is no transaction {id:.130?}"));
         Ok(ids.iter().map(|id| Self::read(rows.get(id).ok_or_else(|| missing(id))?)).collect())
+    }
+
+    /// For the frequent reads. Outside a transaction of ours, PostgreSQL may keep a plan that it made for an empty table.
+    pub(crate) async fn load_on(database: &Database, ids: &[String]) -> Result<Vec<Result<Self>>> {
+        let mut session = database.session().await?;
+        if database.dialect() != Dialect::Postgres {
+            return Self::load(&mut session, ids).await;
+        }
+        let mut tx = session.begin().await?;
+        let records = Self::load(&mut tx, ids).await?;
+        tx.commit().await.map(|()| records)
     }
 
     pub(crate) fn id(&self) -> &String {
