@@ -49,10 +49,12 @@ const FAULTS: [Fault; 7] = [
     Fault::CoordinatorDiesAfterCall,
 ];
 
+/// The faults that each kind of call has yet to meet. After those it meets some at random.
+type Unmet = BTreeMap<(Mode, Op), Vec<Fault>>;
+
 struct Bank {
     guard: AnyGuard,
-    /// The faults that each kind of call has yet to meet. After those it meets some at random.
-    faults: Mutex<(fastrand::Rng, BTreeMap<(Mode, Op), Vec<Fault>>)>,
+    faults: Mutex<(fastrand::Rng, Unmet)>,
     kill: mpsc::UnboundedSender<oneshot::Sender<()>>,
     stragglers: TaskTracker,
 }
