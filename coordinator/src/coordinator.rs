@@ -203,14 +203,20 @@ impl Coordinator {
         let change = self.first_change(plan.into())?;
         let (record, mut link) =
             (&change.record, Link::borrowed(tx.in_transaction()?, self.shared.database.schema()));
+        let first = || sql("SELECT plan FROM evenkeel_transactions WHERE id = $1").bind(record.id());
+        // There a repeated insert would lock the row until the caller commits, and so hold up the shared writes.
+        if self.shared.database.dialect() == Dialect::MySql
+            && let Some(row) = first().optional(&mut link).await?
+        {
+            return row.json::<Plan>(0)?.expect_same(&record.plan);
+        }
         if journal::insert(&mut link, &[(&change, record.stamp)]).await?.contains(&record.stamp) {
             return queue(&record.coordinator)
                 .add_new(&mut link, &[record.id().clone()], Duration::ZERO)
                 .await;
         }
         // A locking read sees a row that is newer than the caller's snapshot.
-        let first = sql("SELECT plan FROM evenkeel_transactions WHERE id = $1 {for key share}");
-        first.bind(record.id()).row(&mut link).await?.json::<Plan>(0)?.expect_same(&record.plan)
+        first().push("{for key share}").row(&mut link).await?.json::<Plan>(0)?.expect_same(&record.plan)
     }
 
     /// Checks all that could keep a plan from running, before anything is stored.

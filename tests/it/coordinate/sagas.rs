@@ -119,6 +119,21 @@ async fn a_saga_in_the_callers_transaction_runs_if_and_only_if_that_commits(db: 
     assert_eq!(participant.calls(), ["action 01"]);
 }
 
+#[tokio::test]
+async fn a_repeat_in_an_open_transaction_holds_up_nothing() {
+    for server in [Server::Postgres, Server::MySql] {
+        let (db, participant) = (Db::new(server).await, Scripted::start().await);
+        let caller = coordinator(&db, &participant.url, 5);
+        caller.start(saga("s", &participant.url, 1)).await.unwrap();
+        let mut session = db.app.session().await.unwrap();
+        let mut tx = session.begin().await.unwrap();
+        caller.start_in(&mut tx.connection(), saga("s", &participant.url, 1)).await.unwrap();
+        let _instance = Instance::start(coordinator(&db, &participant.url, 5));
+        until_status(&caller, "s", Status::Committed).await;
+        tx.commit().await.expect("the server did not have to end it first");
+    }
+}
+
 async fn an_id_starts_one_saga_and_refuses_other_content(db: Db) {
     let (participant, coordinator, _instance) = rig(&db, 5).await;
     let other_instance = super::coordinator(&db, &participant.url, 5);
