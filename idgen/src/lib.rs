@@ -44,6 +44,6 @@ pub use id::{Id, InvalidId};
 #[cfg(feature = "database")]
 pub use segments::{Counter, Segments};
 #[cfg(feature = "database")]
-pub use snowflake::{LEASE_PREFIX, Layout, Parts, Snowflakes, Space};
+pub use snowflake::{Layout, Parts, Snowflakes, Space};
 
 pub use self::ulid::{Ulid, ulid};

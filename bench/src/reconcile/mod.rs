@@ -73,7 +73,7 @@ pub(crate) async fn run(Options { scenarios, store, rounds, rows }: Options) -> 
     let mut stage = Stage::new(None)?;
     println!("Rows a side: {rows}. Rounds: {rounds}.");
     for store in Store::value_variants().iter().filter(|it| store.is_empty() || store.contains(it)) {
-        let mut site = Site::start(*store, &stage.folder)?;
+        let site = Site::start(*store, &stage.folder)?;
         for scenario in
             Scenario::value_variants().iter().filter(|it| scenarios.is_empty() || scenarios.contains(it))
         {

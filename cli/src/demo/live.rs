@@ -57,8 +57,10 @@ impl Live<'_> {
             }
             anyhow::Ok(())
         };
-        let report =
-            async { anyhow::Ok(Instance::report(self.shop.orders.clone(), self.healths, shutdown()).await) };
+        let report = async {
+            Instance::report(self.shop.orders.clone(), self.healths, shutdown()).await;
+            anyhow::Ok(())
+        };
         let ended = tokio::try_join!(sell, report, async { Ok(self.reconciler.serve(shutdown()).await?) });
         users.remove(&shell, USER).await?;
         ended.map(drop)

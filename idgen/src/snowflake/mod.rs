@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// What the names of worker numbers' leases begin with.
-pub const LEASE_PREFIX: &str = "ids:";
+const LEASE_PREFIX: &str = "ids:";
 
 /// A space of time-based ids. No two of its generators ever issue the same one.
 #[derive(Clone, Debug)]

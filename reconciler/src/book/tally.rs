@@ -66,7 +66,9 @@ impl Tally {
 
 /// What one transaction has added to a job's tallies, by day and status, then by currency.
 #[derive(Default)]
-pub(super) struct Shifts(BTreeMap<(i64, &'static str), BTreeMap<String, (i64, Decimal)>>);
+pub(super) struct Shifts(BTreeMap<(i64, &'static str), ByCurrency>);
+
+type ByCurrency = BTreeMap<String, (i64, Decimal)>;
 
 impl Shifts {
     pub(super) fn discrepancy(&mut self, it: &Discrepancy, sign: i64) {

@@ -343,7 +343,8 @@ async fn a_function_that_panics_is_called_again_with_the_same_key() {
         .unwrap();
     job.run("payments", Scope::default()).await.unwrap();
     until("it is resolved", async || job.work().await.unwrap().resolved == 1).await;
-    assert_eq!(*keys.lock().unwrap(), vec![shop.compensation(1).await.idempotency_key; 2]);
+    let key = shop.compensation(1).await.idempotency_key;
+    assert_eq!(*keys.lock().unwrap(), vec![key; 2]);
 }
 
 #[tokio::test]
