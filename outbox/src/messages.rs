@@ -64,7 +64,10 @@ impl Messages {
         // The log comes first: a message that is set aside between the two reads is then found twice, not missed.
         if let Some(select) = filter.in_log(LOGGED_COLUMNS) {
             let lowest = if before.is_none() { filter.lowest_seq(&mut session).await? } else { 0 };
+            let published = filter.status == Some(Status::Published);
+            let highest = if published { log::last_passed(&mut session).await? } else { None };
             let page = select
+                .and("seq <= ?", highest)
                 .and("seq >= ?", Some(lowest).filter(|seq| *seq > 0))
                 .and("seq < ?", before)
                 .push(&format!("ORDER BY seq DESC LIMIT {limit}"));
