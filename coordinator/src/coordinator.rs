@@ -174,7 +174,8 @@ impl Coordinator {
     /// id with different content is an [`Error::Conflict`].
     pub async fn start(&self, plan: impl Into<Plan>) -> Result<Transaction> {
         let mut transaction = Transaction::from(self.create(plan.into()).await?);
-        if transaction.mode == Mode::Xa {
+        // A branch that was prepared anew under a decided transaction's name would be committed a second time.
+        if transaction.mode == Mode::Xa && transaction.phase == Phase::Held {
             for (index, step) in transaction.steps.iter_mut().enumerate() {
                 step.xid = Some(self.xid(&transaction.id, index).await?);
             }

@@ -10,7 +10,7 @@ use std::{
 
 use serde_json::{Value, json, value::RawValue};
 
-const HIDDEN: &str = "••••";
+pub(crate) const HIDDEN: &str = "••••";
 /// The members under which a reply has users' own names.
 const DATA: [&str; 6] = ["values", "key", "headers", "payload", "body", "args"];
 /// The members that have text into which a value may have been put.

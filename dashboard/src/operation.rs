@@ -135,7 +135,9 @@ impl Operation {
         // The path under which a service has nested us may have parameters of its own.
         let ours = path.iter().filter(|(name, _)| self.path.contains(&format!("{{{name}}}")));
         given.extend(ours.map(|(name, value)| (name.into(), value.into())));
-        given.extend(param::urlencoded(parts.uri.query().unwrap_or_default().as_bytes()));
+        // A search form leaves fields blank. In a change, a blank filter is a mistake that would widen it.
+        let query = param::fields(parts.uri.query().unwrap_or_default().as_bytes());
+        given.extend(query.filter(|(_, value)| self.method == "POST" || value != ""));
         Ok(Call { dashboard: dashboard.clone(), user, input: param::check(&self.params, given)?, body: None })
     }
 

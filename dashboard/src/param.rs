@@ -150,10 +150,12 @@ pub(crate) fn check(params: &[Param], given: Vec<(String, Value)>) -> Result<Map
     }
 }
 
+/// The fields of a query or a form.
+pub(crate) fn fields(bytes: &[u8]) -> impl Iterator<Item = (String, Value)> {
+    url::form_urlencoded::parse(bytes).map(|(name, value)| (name.into(), value.into()))
+}
+
 /// A query or a form, without the fields that were left blank.
 pub(crate) fn urlencoded(bytes: &[u8]) -> Vec<(String, Value)> {
-    url::form_urlencoded::parse(bytes)
-        .filter(|(_, value)| !value.is_empty())
-        .map(|(name, value)| (name.into(), value.into()))
-        .collect()
+    fields(bytes).filter(|(_, value)| value != "").collect()
 }

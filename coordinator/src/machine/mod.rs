@@ -244,6 +244,15 @@ impl Progress {
             Event::Retried(_) | Event::Completed(_) if self.status() != Status::Stuck => {
                 return conflict(&format!("is not stuck: it is {}", self.status()));
             }
+            // The participant's guard knows nothing of work done by hand, so it would skip the undoing.
+            Event::Completed(_)
+                if self.phase == Phase::Trying
+                    && (plan.mode == Mode::Tcc || self.step + 1 < plan.steps.len()) =>
+            {
+                return conflict(
+                    "may still abort, and work done by hand would not be undone: retry or abort it",
+                );
+            }
             Event::Retried(by) => {
                 self.timeline.note(age, Happening::Retried, call, by);
                 self.trouble = None;

@@ -89,7 +89,7 @@ impl<'a> TwoPhase<'a> {
 
     /// Runs `work`, and commits unless it fails. `Ok` means that the commit is decided, and will reach a database that
     /// is away when it is back. An error means a rollback, except an [`Error::Unavailable`] that says that the outcome
-    /// is unknown; then [`Coordinator::wait`] tells.
+    /// is unknown; then [`Coordinator::wait`] tells, but for a single branch, which is not logged.
     pub async fn run<T, E: From<Error>>(
         self,
         work: impl AsyncFnOnce(&mut Branches<'_>) -> Result<T, E>,

@@ -1,16 +1,24 @@
 //! Jobs, runs, discrepancies and compensations. The rules about deciding are the desk's.
 
 use evenkeel_ops::Role;
-use evenkeel_reconciler::{Compensation, CompensationFilter, CompensationStatus, DiscrepancyStatus, Kind};
+use evenkeel_reconciler::{
+    Compensation, CompensationFilter, CompensationStatus, DiscrepancyStatus, Kind, Run,
+};
 use evenkeel_store::{Cause, Error, Result};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{
+    Sum,
     export::Column,
     mask,
     operation::{Call, Operation},
     param::{Param, boolean, integer, one_of, paging, text, time},
 };
+
+/// The aging report's columns, each with the days that it starts at and ends before.
+const AGES: [(&str, i64, i64); 4] =
+    [("Today", 0, 1), ("1 to 6 days", 1, 7), ("7 to 29 days", 7, 30), ("30+ days", 30, i64::MAX)];
 
 const COLUMNS: &[Column] = &[
     ("id", "/id"),
@@ -54,6 +62,9 @@ pub(super) fn operations() -> Vec<Operation> {
         .takes(paging());
     let decision = |operation: Operation| operation.takes([id()]).returns("Compensation").says(decided);
     vec![
+        Operation::get("/discrepancies/aging", "Open discrepancies, summed by their age", aging)
+            .takes([job()])
+            .returns("Aging"),
         Operation::get("/jobs", "The jobs, with their last and next runs", jobs).returns("[Job]"),
         Operation::post("/jobs/{job}/run", Role::Operator, "Has a period compared soon", request_run)
             .takes([
@@ -207,11 +218,38 @@ async fn request_run(call: Call) -> Result<Value> {
 
 pub(crate) async fn runs(call: Call) -> Result<Value> {
     let (before, limit) = call.window()?;
-    call.page(call.desk().runs(call.text("job"), before, limit).await?, |run| run.id)
+    let runs = call.desk().runs(call.text("job"), before, limit).await?;
+    call.page(runs.into_iter().map(|run| masked(&call, run)).collect::<Vec<_>>(), |run| run.id)
 }
 
 pub(crate) async fn run(call: Call) -> Result<Value> {
-    Ok(json!(call.desk().run(call.get("id")?).await?))
+    Ok(json!(masked(&call, call.desk().run(call.get("id")?).await?)))
+}
+
+/// A run's key is bare values, so nothing tells whether one of them is masked.
+fn masked(call: &Call, mut run: Run) -> Run {
+    if let Some(key) = run.key.take_if(|_| call.dashboard.mask.is_on()) {
+        run.error = run.error.map(|error| error.replace(&key, mask::HIDDEN));
+        run.key = Some(mask::HIDDEN.into());
+    }
+    run
+}
+
+pub(crate) async fn aging(call: Call) -> Result<Value> {
+    let (tallies, today) =
+        (call.desk().tallies(call.text("job")).await?, Timestamp::now().as_second() / 86_400);
+    let midnight = |age: i64| {
+        Timestamp::from_second(today.checked_sub(age)?.checked_add(1)?.checked_mul(86_400)?)
+            .ok()
+            .map(|it| it.strftime("%F").to_string())
+    };
+    let ages = AGES.map(|(label, from, to)| {
+        let sums = Sum::of_tallies(&tallies, |it| it.status == "open" && (from..to).contains(&(today - it.day).max(0)));
+        let count: i64 = sums.iter().map(|sum| sum.count).sum();
+        json!({ "label": label, "count": count, "sums": sums, "since": midnight(to), "until": midnight(from).filter(|_| from > 0) })
+    });
+    let waiting: i64 = tallies.iter().filter(|it| it.status == "waiting").map(|it| it.count).sum();
+    Ok(json!({ "ages": ages, "waiting": waiting }))
 }
 
 pub(crate) async fn discrepancies(call: Call) -> Result<Value> {

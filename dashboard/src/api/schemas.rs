@@ -10,6 +10,8 @@ pub(super) const SCHEMAS: &[(&str, &str)] = &[
         "at:time outbox:Backlog oldest_pending_seconds:integer leaders:[Leader] paused:[Pause] consumers:[Held] lag:{integer}
          open:[Sum] proposed:[Sum] jobs:[Job] transactions:Unfinished",
     ),
+    ("Aging", "ages:[Age] waiting:integer"),
+    ("Age", "label:string count:integer sums:[Sum] since:string? until:string?"),
     ("Backlog", "pending:integer oldest_pending:time? scheduled:integer held:integer failed:integer"),
     ("Leader", "lease:string holder:string"),
     ("Pause", "service:string by:string since:time"),

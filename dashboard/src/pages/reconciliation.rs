@@ -3,7 +3,6 @@
 use evenkeel_ops::Role;
 use evenkeel_reconciler::{Compensation, CompensationFilter, CompensationStatus, Dossier, Feed};
 use evenkeel_store::{Error, Result};
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{
@@ -12,10 +11,6 @@ use crate::{
     operation::{Call, Operation},
     param::{integer, one_of, paging, text},
 };
-
-/// The aging report's columns, each with the days that it starts at and ends before.
-const AGES: [(&str, i64, i64); 4] =
-    [("Today", 0, 1), ("1 to 6 days", 1, 7), ("7 to 29 days", 7, 30), ("30+ days", 30, i64::MAX)];
 
 pub(super) fn pages() -> Vec<Operation> {
     let id = || [integer("id", "Its number").required()];
@@ -109,22 +104,9 @@ async fn review(call: Call) -> Result<Value> {
 }
 
 async fn discrepancies(call: Call) -> Result<Value> {
-    let (mut page, tallies) =
-        (api::discrepancies(call.clone()).await?, call.desk().tallies(call.text("job")).await?);
-    let today = Timestamp::now().as_second() / 86_400;
-    let midnight = |age: i64| {
-        Timestamp::from_second(today.checked_sub(age)?.checked_add(1)?.checked_mul(86_400)?)
-            .ok()
-            .map(|it| it.strftime("%F").to_string())
-    };
-    let ages = AGES.map(|(label, from, to)| {
-        let sums = Sum::of_tallies(&tallies, |it| it.status == "open" && (from..to).contains(&(today - it.day).max(0)));
-        let count: i64 = sums.iter().map(|sum| sum.count).sum();
-        json!({ "label": label, "count": count, "sums": sums, "since": midnight(to), "until": midnight(from).filter(|_| from > 0) })
-    });
-    (page["ages"], page["jobs"]) = (json!(ages), call.desk().jobs().await?.into());
-    page["waiting"] =
-        tallies.iter().filter(|it| it.status == "waiting").map(|it| it.count).sum::<i64>().into();
+    let (mut page, mut aging) = (api::discrepancies(call.clone()).await?, api::aging(call.clone()).await?);
+    (page["ages"], page["waiting"]) = (aging["ages"].take(), aging["waiting"].take());
+    page["jobs"] = call.desk().jobs().await?.into();
     Ok(page)
 }
 

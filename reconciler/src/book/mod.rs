@@ -47,7 +47,7 @@ pub(crate) struct Book<'s> {
     pub occasion: &'s str,
     shifts: Shifts,
     first_to_open: Option<Timestamp>,
-    parked: Option<String>,
+    parked: Option<i64>,
     needless: Vec<i64>,
 }
 
@@ -147,8 +147,7 @@ impl<'s> Book<'s> {
                 before.into_iter().for_each(|before| self.shifts.compensation(before, -1));
                 self.shifts.compensation(after, 1);
                 self.changes.compensation(before, after);
-                self.parked =
-                    after.error.clone().filter(|_| after.status == C::Failed).or(self.parked.take());
+                self.parked = Some(after.id).filter(|_| after.status == C::Failed).or(self.parked);
             }
         }
     }
@@ -183,9 +182,10 @@ impl<'s> Book<'s> {
                 );
                 self.alert(AlertKind::Approvals, &message).await?;
             }
-            if let Some(error) = self.parked.take() {
+            // Its error may quote a record, which is not for a chat.
+            if let Some(latest) = self.parked {
                 let message = format!(
-                    "compensations that failed and are parked: {}. The latest: {error}",
+                    "compensations that failed and are parked: {}. See compensation {latest}.",
                     all("failed")
                 );
                 self.alert(AlertKind::Parked, &message).await?;

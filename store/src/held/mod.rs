@@ -263,8 +263,14 @@ impl HeldKeys {
             history.remove(1);
         }
         let state = if delay.is_some() { State::Retrying } else { State::Parked };
-        Charge { state, attempts, delay, error, history: serde_json::json!(history).to_string() }
+        let (error, history) = (as_filter(&error), serde_json::json!(history).to_string());
+        Charge { state, attempts, delay, error, history }
     }
+}
+
+/// An error is also what people select messages by. A form would change its line ends, and leave out an empty one.
+fn as_filter(error: &str) -> String {
+    if error.is_empty() { "no reason was given".into() } else { error.replace(['\r', '\n'], " ") }
 }
 
 /// The columns that copy messages into `evenkeel_held`, payload included, so that they pin nothing in a log.
@@ -297,5 +303,11 @@ mod tests {
             keys.key("orders/0", "orders", Some(b"42"), "ignored"),
             KeyHash(-8_761_820_972_963_892_143)
         );
+    }
+
+    #[test]
+    fn an_error_comes_back_from_a_form_unchanged() {
+        assert_eq!(as_filter("left: 1\nright: 2"), "left: 1 right: 2");
+        assert!(!as_filter("").is_empty());
     }
 }

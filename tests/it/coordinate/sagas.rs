@@ -182,6 +182,17 @@ async fn bad_input_is_refused_with_its_cause_and_nothing_is_stored() {
     assert!(stranger.calls().is_empty());
 }
 
+#[tokio::test]
+async fn a_step_that_may_still_be_undone_cannot_be_completed_by_hand() {
+    let db = Db::new(Server::Sqlite).await;
+    let (participant, coordinator, _instance) = rig(&db, 1).await;
+    participant.answer("action 01", &[500]);
+    coordinator.start(saga("s", &participant.url, 2)).await.unwrap();
+    until_status(&coordinator, "s", Status::Stuck).await;
+    let refused = coordinator.transactions().complete(&operator(), "s", "debited by hand").await;
+    assert!(matches!(&refused, Err(Error::Conflict(why)) if why.contains("may still abort")), "{refused:?}");
+}
+
 async fn a_stuck_saga_alerts_and_waits_for_a_person(db: Db) {
     let (participant, coordinator, _instance) = rig(&db, 3).await;
     let (desk, ada) = (coordinator.transactions(), operator());

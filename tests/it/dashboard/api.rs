@@ -58,7 +58,7 @@ async fn every_operation_answers_as_described(db: Db) {
 
     let (why, none) = (|| json!({ "reason": "because" }), || json!({}));
     let (one, case) = (small.id.to_string(), large.discrepancy.to_string());
-    let gets = "status history alerts instances services messages failures dead-letters jobs runs discrepancies compensations audit me users";
+    let gets = "status history alerts instances services messages failures dead-letters jobs runs discrepancies discrepancies/aging compensations audit me users";
     let mut calls: Vec<_> = gets.split(' ').map(|path| (path, String::new(), None)).collect();
     calls.extend([
         ("messages/statuses", "?id=good&id=lost&id=unknown".into(), None),
@@ -155,6 +155,7 @@ async fn lists_are_paged_and_bad_input_is_named() {
         ("messages/discard", json!({}), 400, "give `ids`, or `all`"),
         ("messages/discard", json!({ "all": true, "topik": "orders" }), 400, "is not a parameter"),
         ("messages/discard", json!({ "all": true, "topic": "" }), 400, "`topic` is empty"),
+        ("dead-letters/discard?all=true&consumer=", json!({}), 400, "`consumer` is empty"),
         ("messages/retry", json!({ "ids": many }), 400, "at most 500"),
         ("messages/retry", json!({ "ids": ["a\u{0}"] }), 400, "without NUL"),
         ("messages/retry", json!({ "ids": ["x".repeat(300_000)] }), 413, "256 KB"),

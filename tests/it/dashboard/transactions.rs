@@ -113,6 +113,8 @@ async fn every_operation_on_transactions_answers_as_described() {
     evenkeel_store::sql(prepare).script(&mut db.app.session().await.unwrap()).await.unwrap();
     shop.call("POST /transactions/{id}/confirm", "x", none()).await;
     shop.until("x", "committed").await;
+    let repeat = shop.call("POST /xa", "", json!({ "id": "x", "databases": ["bank"] })).await;
+    assert!(repeat["steps"][0]["xid"].is_null(), "a branch could be prepared twice: {repeat}");
     assert_eq!((db.count("evenkeel_outbox").await, db.count("effects").await), (1, 1));
 
     participant.answer("action 01", &[500]);
