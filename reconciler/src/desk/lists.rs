@@ -291,18 +291,15 @@ impl Shelved {
     ) -> Result<Vec<i64>> {
         let (Self { table, columns, limit, .. }, dialect, mut ids) =
             (self, session.dialect(), Vec::<i64>::new());
-        let (names, numbers) = (columns.join(", "), ["$2", "$3", "$4"][..columns.len()].join(", "));
-        let equal = columns
-            .iter()
-            .zip(2..)
-            .map(|(column, number)| format!("{column} = ${number}"))
-            .collect::<Vec<_>>()
-            .join(" AND ");
+        let equal: Vec<_> =
+            columns.iter().zip(2..).map(|(column, number)| format!("{column} = ${number}")).collect();
+        let (last, number) = (columns[columns.len() - 1], columns.len() + 1);
+        let (leading, equal) = (equal[..columns.len() - 1].join(" AND "), equal.join(" AND "));
         let (source, order) = match dialect {
-            // It takes no hints, but only that index can give this range in this order.
+            // It takes no hints, but with a range in place of `=`, only that index gives this order.
             Dialect::Postgres => (
-                format!("WHERE ({names}) >= ({numbers}) AND ({names}, id) < ({numbers}, $1)"),
-                format!("{} DESC, id", columns.join(" DESC, ")),
+                format!("WHERE {leading} AND {last} BETWEEN ${number} AND ${number} AND id < $1"),
+                format!("{last} DESC, id"),
             ),
             Dialect::MySql => (format!("FORCE INDEX (by_status) WHERE {equal} AND id < $1"), "id".into()),
             Dialect::Sqlite => {
