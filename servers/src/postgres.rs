@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::certificate::{self, CERTIFICATE, KEY};
 use crate::install::{Program, version};
@@ -33,15 +33,42 @@ impl Postgres {
     /// Starts an empty server with further settings, such as `("wal_level", "logical")`.
     pub fn start_with(settings: &[(&str, &str)]) -> Result<Self> {
         let executable = POSTGRES.locate()?.canonicalize()?;
-        let (scratch, port) = (Scratch::new("postgres")?, Port::claim()?);
-        certificate::issue(&scratch)?;
+        let scratch = Scratch::new("postgres")?;
         scratch
             .command(executable.with_file_name("initdb"))
             .args(["--pgdata=data", "--auth=scram-sha-256", "--encoding=UTF8", "--no-locale", "--no-sync"])
             .args(["--username", USER, "--pwfile"])
             .arg(scratch.write("password", PASSWORD)?)
             .run()?;
+        Self::serve(executable, scratch, settings)
+    }
 
+    /// Starts a copy that follows this server by asynchronous streaming, and answers queries that only read.
+    pub fn standby(&self) -> Result<Self> {
+        self.standby_through(self.port())
+    }
+
+    /// Like [`standby`](Self::standby), but it streams through another port, such as a [`Proxy`](crate::Proxy)'s.
+    pub fn standby_through(&self, port: u16) -> Result<Self> {
+        let scratch = Scratch::new("standby")?;
+        scratch
+            .command(self.executable.with_file_name("pg_basebackup"))
+            .args(["--pgdata=data", "--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--dbname"])
+            .arg(format!("host=127.0.0.1 port={port} user={USER} password={PASSWORD}"))
+            .run()?;
+        Self::serve(self.executable.clone(), scratch, &[("wal_retrieve_retry_interval", "100ms")])
+    }
+
+    /// Makes a standby a primary, and waits until it takes writes.
+    pub fn promote(&self) -> Result<()> {
+        let promoted = self.program("psql").args(["-XAt", "-c", "SELECT pg_promote()"]).run()?;
+        ensure!(promoted.trim() == "t", "the standby was not promoted within a minute");
+        Ok(())
+    }
+
+    fn serve(executable: PathBuf, scratch: Scratch, settings: &[(&str, &str)]) -> Result<Self> {
+        let port = Port::claim()?;
+        certificate::issue(&scratch)?;
         let ours = [
             ("listen_addresses", "127.0.0.1"),
             ("port", &port.to_string()),

@@ -38,6 +38,22 @@ fn postgres_checks_logins_directly_and_through_pgbouncer_and_recovers_from_a_cra
 }
 
 #[test]
+fn a_standby_follows_and_takes_writes_only_once_promoted() -> Result<()> {
+    let primary = Postgres::start()?;
+    let standby = primary.standby()?;
+    psql(&primary, "postgres", "CREATE TABLE followed (n int)")?;
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while psql(&standby, "postgres", "TABLE followed").is_err() {
+        assert!(Instant::now() < deadline, "the standby does not follow");
+        thread::sleep(Duration::from_millis(20));
+    }
+    let write = || psql(&standby, "postgres", "INSERT INTO followed VALUES (1)");
+    assert!(write().unwrap_err().to_string().contains("read-only"));
+    standby.promote()?;
+    write().map(drop)
+}
+
+#[test]
 fn a_server_and_its_folder_go_when_their_owner_is_killed() -> Result<()> {
     // The owner is this same test, run again in a process of its own.
     if env::var_os("OWNER").is_some() {
