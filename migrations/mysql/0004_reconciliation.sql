@@ -29,6 +29,7 @@ CREATE TABLE IF NOT EXISTS evenkeel_runs (
 CREATE TABLE IF NOT EXISTS evenkeel_discrepancies (
     id         BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
     key_hash   BIGINT NOT NULL,
+    shelf      BIGINT NOT NULL,
     -- Raised whenever the evidence changes.
     version    BIGINT NOT NULL,
     run        BIGINT NOT NULL,
@@ -49,8 +50,23 @@ CREATE TABLE IF NOT EXISTS evenkeel_discrepancies (
     record_key LONGTEXT NOT NULL,
     evidence   LONGTEXT NOT NULL,
     INDEX by_key (key_hash),
-    INDEX by_status (job, status, kind, id),
+    INDEX by_status (job, status, shelf, id),
     INDEX by_assignee (assignee, id)
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- A shelf has the discrepancies that agree in these columns, and its number is a hash of them.
+CREATE TABLE IF NOT EXISTS evenkeel_shelves (
+    shelf    BIGINT NOT NULL PRIMARY KEY,
+    job      VARCHAR(255) NOT NULL,
+    status   VARCHAR(64) NOT NULL,
+    kind     VARCHAR(64) NOT NULL,
+    period   VARCHAR(64) NOT NULL,
+    currency VARCHAR(64) NOT NULL,
+    opens_at DATETIME(6) NOT NULL,
+    items    BIGINT NOT NULL,
+    -- No id on it is outside these.
+    oldest   BIGINT NOT NULL,
+    newest   BIGINT NOT NULL
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 
 -- The discrepancies' timelines.

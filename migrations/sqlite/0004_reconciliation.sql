@@ -29,6 +29,7 @@ CREATE INDEX evenkeel_runs_by_period ON evenkeel_runs (job, period, id);
 CREATE TABLE evenkeel_discrepancies (
     id         INTEGER PRIMARY KEY AUTOINCREMENT,
     key_hash   INTEGER NOT NULL,
+    shelf      INTEGER NOT NULL,
     -- Raised whenever the evidence changes.
     version    INTEGER NOT NULL,
     run        INTEGER NOT NULL,
@@ -50,8 +51,23 @@ CREATE TABLE evenkeel_discrepancies (
     evidence   TEXT NOT NULL
 );
 CREATE INDEX evenkeel_discrepancies_by_key ON evenkeel_discrepancies (key_hash);
-CREATE INDEX evenkeel_discrepancies_by_status ON evenkeel_discrepancies (job, status, kind, id);
+CREATE INDEX evenkeel_discrepancies_by_status ON evenkeel_discrepancies (job, status, shelf, id);
 CREATE INDEX evenkeel_discrepancies_by_assignee ON evenkeel_discrepancies (assignee, id) WHERE assignee IS NOT NULL;
+
+-- A shelf has the discrepancies that agree in these columns, and its number is a hash of them.
+CREATE TABLE evenkeel_shelves (
+    shelf    INTEGER NOT NULL PRIMARY KEY,
+    job      TEXT NOT NULL,
+    status   TEXT NOT NULL,
+    kind     TEXT NOT NULL,
+    period   TEXT NOT NULL,
+    currency TEXT NOT NULL,
+    opens_at TEXT NOT NULL,
+    items    INTEGER NOT NULL,
+    -- No id on it is outside these.
+    oldest   INTEGER NOT NULL,
+    newest   INTEGER NOT NULL
+);
 
 -- The discrepancies' timelines.
 CREATE TABLE evenkeel_events (

@@ -79,6 +79,7 @@ pub const GRANTS: &[(&str, &[&str])] = &[
             "evenkeel_discrepancies",
             "evenkeel_compensations",
             "evenkeel_tallies",
+            "evenkeel_shelves",
         ],
     ),
     ("SELECT, INSERT, UPDATE, DELETE", &["evenkeel_transactions", "evenkeel_branches"]),

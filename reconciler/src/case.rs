@@ -186,6 +186,12 @@ impl Case {
         Ok(())
     }
 
+    /// The period that it has waited for has been compared.
+    pub(crate) fn stop_awaiting(&mut self, grace: Duration) {
+        let opens_at = self.now.checked_add(grace).unwrap_or(Timestamp::MAX);
+        (self.discrepancy.awaits, self.discrepancy.opens_at) = (None, opens_at);
+    }
+
     /// Whether a compensation has, or may have, acted on the present evidence.
     pub(crate) fn was_repaired(&self) -> bool {
         self.current().any(|it| it.status == C::Done || it.unconfirmed)

@@ -43,12 +43,7 @@ impl Worker {
                 book.commit().await?;
                 break;
             }
-            for (table, column) in
-                [("events", "discrepancy"), ("compensations", "discrepancy"), ("discrepancies", "id")]
-            {
-                let remove = sql(format!("DELETE FROM evenkeel_{table} WHERE {column} = ANY($1)"));
-                remove.bind(Value::list(ids.iter().copied())).execute(&mut book.tx).await?;
-            }
+            book.remove(&ids).await?;
             let forget = sql("UPDATE evenkeel_jobs SET forgotten_until = {now + $2} WHERE name = $1");
             forget.bind(&self.name).bind(term()).execute(&mut book.tx).await?;
             book.commit().await?;

@@ -194,7 +194,8 @@ impl<'a> Insert<'a> {
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (column, number) in self.columns.iter().zip(1..) {
             let Value::List(list) = &column.values else {
-                cells.push(format!("${number}"));
+                // A subquery, so that a time is parsed once and not for every row.
+                cells.push(format!("(SELECT ${number})"));
                 values.push(column.values.clone());
                 continue;
             };

@@ -18,6 +18,7 @@ const PAGES: &str = "/ /?hours=168 /approvals /approvals?show=all /approvals?sho
     /approvals/review?ids=1&ids=2 /compensations/1 /discrepancies /discrepancies?status=open /discrepancies?status=resolved \
     /discrepancies?kind=only_left /discrepancies?job=payments&before=5000 /discrepancies?key=777 /discrepancies?assignee=ada \
     /discrepancies?status=open&until=2020-01-01 /discrepancies?job=payments&period=2020-01-01 /discrepancies/1 \
+    /discrepancies?currency=XXX /discrepancies?currency=EUR&since=2020-01-01 \
     /jobs /jobs/payments /runs/1 /messages /messages?before=5000 /messages?q=key-777 /messages?q=id-777 \
     /messages?status=pending /messages?status=published /messages?status=scheduled /messages?status=failed /message?id=id-777 \
     /failures /failures/group?error=refused /instances /audit /users /api/v1/status /api/v1/messages/statuses?id=id-1&id=id-2";

@@ -47,7 +47,7 @@ impl Site {
     pub(super) async fn empty(&self) -> Result<()> {
         self.database.migrate(None).await?;
         let remove = self.database.dialect().pick("TRUNCATE", "TRUNCATE", "DELETE FROM");
-        for table in ["discrepancies", "compensations", "events", "runs", "tallies", "due"] {
+        for table in ["discrepancies", "compensations", "events", "runs", "tallies", "shelves", "due"] {
             self.run(&format!("{remove} evenkeel_{table}")).await?;
         }
         self.run(self.database.dialect().pick("CHECKPOINT", "DO 0", "VACUUM")).await

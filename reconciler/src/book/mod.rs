@@ -4,6 +4,7 @@
 //! changed meanwhile, and what follows from a change (tallies, due work, alerts) commits together with it.
 
 pub(crate) mod rows;
+mod shelves;
 pub(crate) mod tally;
 
 use std::{collections::HashMap, time::Duration};
@@ -11,6 +12,7 @@ use std::{collections::HashMap, time::Duration};
 use evenkeel_ops::{Alert, AlertKind};
 use evenkeel_store::{Queue, Result, Session, Tx, Value, now, sql};
 use jiff::Timestamp;
+use shelves::Shelves;
 use tally::{Shifts, Tally};
 
 use crate::{
@@ -46,6 +48,7 @@ pub(crate) struct Book<'s> {
     /// What tells this book's alerts apart from those about other periods.
     pub occasion: &'s str,
     shifts: Shifts,
+    shelves: Shelves,
     first_to_open: Option<Timestamp>,
     parked: Option<i64>,
     needless: Vec<i64>,
@@ -66,6 +69,7 @@ impl<'s> Book<'s> {
             changes,
             occasion: "",
             shifts,
+            shelves: Shelves::default(),
             first_to_open: None,
             parked: None,
             needless: Vec::new(),
@@ -83,6 +87,9 @@ impl<'s> Book<'s> {
         let changed = |case: &&Case| case.stored.as_ref().is_none_or(|stored| stored.0 != case.discrepancy);
         let (new, old): (Vec<_>, Vec<_>) =
             cases.iter().filter(changed).map(|case| &case.discrepancy).partition(|it| it.id == 0);
+        if !new.is_empty() {
+            self.shelves.expect_new_rows(&mut self.tx).await?;
+        }
         rows::write_discrepancies(&new).execute(&mut self.tx).await?;
         rows::write_discrepancies(&old).execute(&mut self.tx).await?;
         self.learn_ids(cases).await?;
@@ -108,6 +115,20 @@ impl<'s> Book<'s> {
         Chore::Repair.queue(self.job).add(&mut self.tx, &due, Duration::ZERO).await
     }
 
+    /// Removes settled cases, with their timelines.
+    pub(crate) async fn remove(&mut self, ids: &[i64]) -> Result<()> {
+        for case in self.cases(ids).await? {
+            self.shelves.shift(&case.discrepancy, -1);
+        }
+        for (table, column) in
+            [("events", "discrepancy"), ("compensations", "discrepancy"), ("discrepancies", "id")]
+        {
+            let remove = sql(format!("DELETE FROM evenkeel_{table} WHERE {column} = ANY($1)"));
+            remove.bind(Value::list(ids.iter().copied())).execute(&mut self.tx).await?;
+        }
+        Ok(())
+    }
+
     /// Only the new cases that have a compensation need to know theirs.
     async fn learn_ids(&mut self, cases: &mut [Case]) -> Result<()> {
         let mut unknown: Vec<_> =
@@ -130,8 +151,10 @@ impl<'s> Book<'s> {
     pub(crate) fn count(&mut self, case: &Case) {
         let (before, after) = (case.stored.as_deref(), &case.discrepancy);
         if before.is_none_or(|(before, _)| before != after) {
-            before.into_iter().for_each(|(before, _)| self.shifts.discrepancy(before, -1));
-            self.shifts.discrepancy(after, 1);
+            for (it, sign) in before.map(|(before, _)| (before, -1)).into_iter().chain([(after, 1)]) {
+                self.shifts.discrepancy(it, sign);
+                self.shelves.shift(it, sign);
+            }
             self.changes.discrepancy(before.map(|(before, _)| before), after);
         }
         if case.needless {
@@ -159,6 +182,7 @@ impl<'s> Book<'s> {
 
     pub(crate) async fn commit(mut self) -> Result<Changes> {
         std::mem::take(&mut self.shifts).write(self.job, &mut self.tx).await?;
+        std::mem::take(&mut self.shelves).write(self.job, &mut self.tx).await?;
         if let Some(first) = self.first_to_open {
             let delay = first.duration_since(self.now).try_into().unwrap_or_default();
             Chore::Grace.queue(self.job).add(&mut self.tx, &[String::new()], delay).await?;

@@ -1,52 +1,13 @@
 //! Reading runs, discrepancies and compensations.
 
-use evenkeel_compare::Kind;
-use evenkeel_store::{Dialect, Error, Executor, Result, Session, Sql, Value, sql};
+use evenkeel_store::{Error, Result, Value, sql};
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::Desk;
 use crate::{
-    Compensation, CompensationStatus, Discrepancy, DiscrepancyStatus, Event, Evidence, Happened, Json, Run,
-    Stamp, Tally,
-    book::rows,
-    discrepancy::{job_seed, key_hash},
-    run::Basis,
+    Compensation, Discrepancy, Event, Evidence, Happened, Json, Run, Stamp, Tally, book::rows, run::Basis,
 };
-
-/// Which discrepancies. Every field that is set must match.
-#[derive(Clone, Debug, Default, Deserialize)]
-pub struct DiscrepancyFilter {
-    /// Their job.
-    pub job: Option<String>,
-    /// Their status.
-    pub status: Option<DiscrepancyStatus>,
-    /// Their kind.
-    pub kind: Option<Kind>,
-    /// Their key's values, joined by commas.
-    pub key: Option<String>,
-    /// Their period.
-    pub period: Option<String>,
-    /// Their currency.
-    pub currency: Option<String>,
-    /// Who looks after them.
-    pub assignee: Option<String>,
-    /// Opened at this time or later.
-    pub since: Option<Timestamp>,
-    /// Opened before this time.
-    pub until: Option<Timestamp>,
-}
-
-/// Which compensations. Every field that is set must match.
-#[derive(Clone, Debug, Default, Deserialize)]
-pub struct CompensationFilter {
-    /// Their job.
-    pub job: Option<String>,
-    /// Their status.
-    pub status: Option<CompensationStatus>,
-    /// Only those that this person has neither proposed nor approved.
-    pub awaiting: Option<String>,
-}
 
 /// All that is known of a discrepancy.
 #[derive(Clone, Debug, Serialize)]
@@ -79,80 +40,6 @@ impl Dossier {
 }
 
 impl Desk {
-    /// A page of discrepancies, newest first. For the next, pass the last one's `id` as `before`.
-    pub async fn discrepancies(
-        &self,
-        filter: &DiscrepancyFilter,
-        before: Option<i64>,
-        limit: usize,
-    ) -> Result<Vec<Discrepancy>> {
-        let mut session = self.database.session().await?;
-        let narrow = |select: Sql<'static>| {
-            select
-                .and("period = ?", filter.period.clone())
-                .and("currency = ?", filter.currency.as_ref().map(|currency| currency.to_uppercase()))
-                .and("opens_at >= ?", filter.since)
-                .and("opens_at < ?", filter.until)
-        };
-        let (jobs, mut select) =
-            (jobs(filter.job.as_ref(), &mut session).await?, narrow(rows::select_discrepancies()));
-        let only = if let Some(key) = &filter.key {
-            Some(("key_hash = ANY(?)", jobs.iter().map(|job| key_hash(job_seed(job), key)).collect()))
-        } else if filter.assignee.is_none()
-            && (filter.job.is_some() || filter.status.is_some() || filter.kind.is_some())
-        {
-            let statuses =
-                DiscrepancyStatus::ALL.iter().filter(|it| filter.status.is_none_or(|status| status == **it));
-            let kinds = || Kind::ALL.into_iter().filter(|it| filter.kind.is_none_or(|kind| kind == *it));
-            let shelves: Vec<_> =
-                statuses.flat_map(|status| kinds().map(|kind| vec![status.name(), kind.name()])).collect();
-            let index = Shelved {
-                table: "evenkeel_discrepancies",
-                columns: &["job", "status", "kind"],
-                before,
-                limit,
-            };
-            Some(("id = ANY(?)", index.newest(&jobs, &shelves, &narrow, &mut session).await?))
-        } else {
-            None
-        };
-        if let Some((condition, numbers)) = only {
-            if numbers.is_empty() {
-                return Ok(Vec::new());
-            }
-            // With no other condition, no planner is tempted by another index.
-            let all = rows::select_discrepancies().and(condition, Some(Value::list(numbers)));
-            let mut found =
-                rows::discrepancies(if filter.key.is_some() { narrow(all) } else { all }, &mut session)
-                    .await?;
-            found.retain(|it| {
-                jobs.contains(&it.job)
-                    && before.is_none_or(|before| it.id < before)
-                    && filter.status.is_none_or(|status| status == it.status)
-                    && filter.kind.is_none_or(|kind| kind == it.kind)
-                    && (filter.assignee.is_none() || filter.assignee == it.assignee)
-            });
-            found.sort_by_key(|it| -it.id);
-            found.truncate(limit);
-            return Ok(found);
-        }
-        select = select.and("assignee = ?", filter.assignee.clone()).and("id < ?", before);
-        // Concatenation hides these from the index of statuses.
-        let plain = |column| {
-            session.dialect().pick(
-                format!("{column} || '' = ?"),
-                format!("CONCAT({column}) = ?"),
-                format!("+{column} = ?"),
-            )
-        };
-        let [job, status, kind] = ["job", "status", "kind"].map(plain);
-        select = select
-            .and(&job, filter.job.clone())
-            .and(&status, filter.status)
-            .and(&kind, filter.kind.map(Kind::name));
-        rows::discrepancies(select.push(&format!("ORDER BY id DESC LIMIT {limit}")), &mut session).await
-    }
-
     /// These discrepancies, in no order.
     pub async fn discrepancies_by_id(&self, ids: &[i64]) -> Result<Vec<Discrepancy>> {
         let select = rows::select_discrepancies()
@@ -177,32 +64,6 @@ impl Desk {
         timeline.sort_by_key(|event| event.at);
         let files = Basis::of(case.discrepancy.run, &mut session).await?.report.files;
         Ok(Dossier { discrepancy: case.discrepancy, compensations: case.compensations, timeline, files })
-    }
-
-    /// A page of compensations, newest first. For the next, pass the last one's `id` as `before`.
-    pub async fn compensations(
-        &self,
-        filter: &CompensationFilter,
-        before: Option<i64>,
-        limit: usize,
-    ) -> Result<Vec<Compensation>> {
-        let mut session = self.database.session().await?;
-        let narrow = |select: Sql<'static>| {
-            select.and("(proposer IS NULL OR proposer <> ?)", filter.awaiting.clone()).and(
-                "REPLACE(approvers, ?, '') = approvers",
-                filter.awaiting.as_ref().map(|name| format!("\"{name}\"")),
-            )
-        };
-        let statuses =
-            CompensationStatus::ALL.iter().filter(|it| filter.status.is_none_or(|status| status == **it));
-        let (shelves, jobs) = (
-            statuses.map(|status| vec![status.name()]).collect::<Vec<_>>(),
-            jobs(filter.job.as_ref(), &mut session).await?,
-        );
-        let index = Shelved { table: "evenkeel_compensations", columns: &["job", "status"], before, limit };
-        let ids = index.newest(&jobs, &shelves, &narrow, &mut session).await?;
-        drop(session);
-        self.compensations_by_id(&ids).await
     }
 
     /// These compensations, newest first.
@@ -255,73 +116,11 @@ impl Desk {
 
     /// The names of the jobs that have run, here or in any other process.
     pub async fn jobs(&self) -> Result<Vec<String>> {
-        jobs(None, &mut self.database.session().await?).await
+        sql("SELECT name FROM evenkeel_jobs ORDER BY name").column(&mut self.database.session().await?).await
     }
 
     /// Counts and sums of all that is unsettled, in one job or in all.
     pub async fn tallies(&self, job: Option<&str>) -> Result<Vec<Tally>> {
         Tally::read(Tally::select().and("job = ?", job), &mut self.database.session().await?).await
-    }
-}
-
-async fn jobs(only: Option<&String>, session: &mut Session) -> Result<Vec<String>> {
-    sql("SELECT name FROM evenkeel_jobs WHERE TRUE")
-        .and("name = ?", only)
-        .push("ORDER BY name")
-        .column(session)
-        .await
-}
-
-/// A table's index `by_status`, which keeps each combination of its first columns, a shelf, in the order of ids.
-struct Shelved {
-    table: &'static str,
-    columns: &'static [&'static str],
-    before: Option<i64>,
-    limit: usize,
-}
-
-impl Shelved {
-    /// Takes the end of each shelf, so that a page costs the same however rare or common its rows are.
-    async fn newest(
-        &self,
-        jobs: &[String],
-        shelves: &[Vec<&'static str>],
-        narrow: &(dyn Fn(Sql<'static>) -> Sql<'static> + Sync),
-        session: &mut Session,
-    ) -> Result<Vec<i64>> {
-        let (Self { table, columns, limit, .. }, dialect, mut ids) =
-            (self, session.dialect(), Vec::<i64>::new());
-        let equal: Vec<_> =
-            columns.iter().zip(2..).map(|(column, number)| format!("{column} = ${number}")).collect();
-        let (last, number) = (columns[columns.len() - 1], columns.len() + 1);
-        let (leading, equal) = (equal[..columns.len() - 1].join(" AND "), equal.join(" AND "));
-        let (source, order) = match dialect {
-            // It takes no hints, but with a range in place of `=`, only that index gives this order.
-            Dialect::Postgres => (
-                format!("WHERE {leading} AND {last} BETWEEN ${number} AND ${number} AND id < $1"),
-                format!("{last} DESC, id"),
-            ),
-            Dialect::MySql => (format!("FORCE INDEX (by_status) WHERE {equal} AND id < $1"), "id".into()),
-            Dialect::Sqlite => {
-                (format!("INDEXED BY {table}_by_status WHERE {equal} AND id < $1"), "id".into())
-            }
-        };
-        for job in jobs {
-            for shelf in shelves {
-                let select = sql(format!("SELECT id FROM {table} {source}"))
-                    .bind(self.before.unwrap_or(i64::MAX))
-                    .bind(job.clone());
-                let select = narrow(shelf.iter().fold(select, |select, value| select.bind(*value)));
-                ids.extend(
-                    select
-                        .push(&format!("ORDER BY {order} DESC LIMIT {limit}"))
-                        .column::<i64>(session)
-                        .await?,
-                );
-            }
-        }
-        ids.sort_unstable_by_key(|id| -id);
-        ids.truncate(*limit);
-        Ok(ids)
     }
 }

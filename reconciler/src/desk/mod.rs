@@ -2,10 +2,12 @@
 //! so the rules about who may do what stand once.
 
 mod lists;
+mod search;
 
 use evenkeel_ops::{Act, Role, User, remark};
 use evenkeel_store::{Database, Error, Result, sql};
-pub use lists::{CompensationFilter, DiscrepancyFilter, Dossier};
+pub use lists::Dossier;
+pub use search::{CompensationFilter, DiscrepancyFilter};
 use serde::Serialize;
 use serde_json::{Value, json};
 

@@ -4,17 +4,11 @@ use std::time::Duration;
 
 use evenkeel_compare::{Kind, Summary};
 use evenkeel_ops::AlertKind;
-use evenkeel_store::{Lease, Result, Value, sql};
+use evenkeel_store::{Lease, Result, Row, Value, sql};
 use jiff::Timestamp;
 
 use super::{Order, Report, Run, RunStatus, is_settled, merge::Merge, read::Reading};
-use crate::{
-    Discrepancy,
-    book::{Book, Chore},
-    case::Look,
-    job::Drift,
-    worker::Worker,
-};
+use crate::{Discrepancy, book::Book, case::Look, job::Drift, worker::Worker};
 
 const SHEAF_BYTES: usize = 2 << 20;
 /// The keys in one statement.
@@ -111,19 +105,7 @@ impl Worker {
                 .map(|case| case.discrepancy)
                 .find(|it| it.key == key);
         } else if let Some(period) = period.filter(|_| run.report.breaker.is_none()) {
-            let release = sql("UPDATE evenkeel_discrepancies SET awaits = NULL, opens_at = {now + $3}
-                               WHERE job = $1 AND status = 'waiting' AND awaits = $2");
-            if release
-                .bind(&self.name)
-                .bind(period)
-                .bind(self.job.grace)
-                .patient()
-                .execute(&mut book.tx)
-                .await?
-                > 0
-            {
-                Chore::Grace.queue(&self.name).add(&mut book.tx, &[String::new()], self.job.grace).await?;
-            }
+            self.release(period, &mut book).await?;
         }
         run.finish(Some(&layout), &mut book.tx).await?;
         if let Some(lease) = lease {
@@ -131,6 +113,22 @@ impl Worker {
         }
         book.commit().await?;
         Ok(checked)
+    }
+
+    /// Leaves only the grace period to the discrepancies that have waited for this period.
+    async fn release(&self, period: &str, book: &mut Book<'_>) -> Result<()> {
+        let waiting = sql(
+            "SELECT id FROM evenkeel_discrepancies WHERE job = $1 AND status = 'waiting' AND awaits = $2",
+        );
+        let mut ids = Vec::new();
+        let note = |row: Row| row.get::<i64>(0).map(|id| ids.push(id));
+        waiting.bind(&self.name).bind(period).patient().for_each(&mut book.tx, note).await?;
+        for ids in ids.chunks(KEYS) {
+            let mut cases = book.cases(ids).await?;
+            cases.iter_mut().for_each(|case| case.stop_awaiting(self.job.grace));
+            book.save(&mut cases).await?;
+        }
+        Ok(())
     }
 
     async fn neighbours(&self, order: &Order, book: &mut Book<'_>) -> Result<[Option<String>; 2]> {

@@ -19,6 +19,7 @@ use evenkeel_ops::{Role, User};
 use evenkeel_reconciler::{
     Compensation, CompensationFilter, Desk, Discrepancy, DiscrepancyFilter, Outcome, Reconciler, Scope,
 };
+use evenkeel_store::sql;
 use evenkeel_tests::{Db, Server};
 
 pub(crate) const DAYS: [&str; 3] = ["2026-03-01", "2026-03-02", "2026-03-03"];
@@ -187,6 +188,42 @@ impl Merchant {
         self.db
             .run(&format!("UPDATE evenkeel_discrepancies SET opens_at = {past} WHERE status = 'waiting' AND awaits IS NULL"))
             .await;
+    }
+
+    /// Every filter, paged, must give what a look at each row gives.
+    pub(crate) async fn check_filters(&self, random: &mut fastrand::Rng) {
+        let all = self.desk.discrepancies(&DiscrepancyFilter::default(), None, 10_000).await.unwrap();
+        let shelved = sql("SELECT items FROM evenkeel_shelves");
+        let shelved: Vec<i64> = shelved.column(&mut self.db.app.session().await.unwrap()).await.unwrap();
+        assert_eq!(shelved.iter().sum::<i64>(), all.len() as i64);
+        for _ in 0..20 {
+            let mut some = || Some(&all[random.usize(..all.len())]).filter(|_| random.u8(..3) == 0);
+            let filter = DiscrepancyFilter {
+                job: some().map(|it| it.job.clone()),
+                status: some().map(|it| it.status),
+                kind: some().map(|it| it.kind),
+                period: some().and_then(|it| it.period.clone()),
+                currency: some().map(|it| it.stake.currency.clone()),
+                since: some().map(|it| it.opens_at),
+                until: some().map(|it| it.opens_at),
+                ..DiscrepancyFilter::default()
+            };
+            let matches = |it: &&Discrepancy| {
+                filter.status.is_none_or(|status| status == it.status)
+                    && filter.kind.is_none_or(|kind| kind == it.kind)
+                    && (filter.period.is_none() || filter.period == it.period)
+                    && filter.currency.as_ref().is_none_or(|currency| *currency == it.stake.currency)
+                    && filter.since.is_none_or(|since| since <= it.opens_at)
+                    && filter.until.is_none_or(|until| it.opens_at < until)
+            };
+            let mut paged = Vec::new();
+            while let page @ [_, ..] =
+                &self.desk.discrepancies(&filter, paged.last().copied(), 7).await.unwrap()[..]
+            {
+                paged.extend(page.iter().map(|it| it.id));
+            }
+            assert_eq!(paged, all.iter().filter(matches).map(|it| it.id).collect::<Vec<_>>(), "{filter:?}");
+        }
     }
 
     /// The running counts must be those of the rows themselves.

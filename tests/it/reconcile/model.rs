@@ -11,8 +11,8 @@ type Books = BTreeMap<i64, (usize, u8)>;
 
 #[tokio::test]
 async fn the_open_discrepancies_are_exactly_the_differences_across_all_days() {
-    for seed in 0..4 {
-        let (shop, mut random) = (Merchant::on(Server::Sqlite).await, fastrand::Rng::with_seed(seed));
+    for (seed, server) in (0..).zip([Server::Sqlite, Server::Postgres, Server::MySql, Server::MariaDb]) {
+        let (shop, mut random) = (Merchant::on(server).await, fastrand::Rng::with_seed(seed));
         let (job, mut books) = (shop.reconciler("", ""), [Books::new(), Books::new()]);
         for _ in 0..5 {
             // Each key keeps its day on either side, and comes, goes or changes its amount.
@@ -54,6 +54,7 @@ async fn the_open_discrepancies_are_exactly_the_differences_across_all_days() {
                 shop.discrepancies().await.into_iter().filter(|it| !it.ends_with("resolved")).collect();
             assert_eq!(unsettled, expected, "seed {seed}, days {days:?}");
             shop.check_tallies().await;
+            shop.check_filters(&mut random).await;
         }
     }
 }
