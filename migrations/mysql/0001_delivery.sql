@@ -23,7 +23,8 @@ CREATE TABLE IF NOT EXISTS evenkeel_outbox (
     payload      LONGBLOB,
     INDEX by_batch (batch, seq),
     INDEX by_id (id),
-    INDEX by_key (message_key(191))
+    INDEX by_key (message_key(191)),
+    INDEX scheduled (deliver_at)
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 
 -- One row. Locking it gives the right to stamp the next batch.

@@ -42,6 +42,7 @@ CREATE INDEX ON evenkeel_outbox (seq);
 CREATE INDEX ON evenkeel_outbox (txid, seq);
 CREATE INDEX ON evenkeel_outbox (id);
 CREATE INDEX ON evenkeel_outbox (message_key);
+CREATE INDEX ON evenkeel_outbox (seq) WHERE deliver_at IS NOT NULL;
 
 -- One row. `written_as` matches the row's own `xmin` and `tableoid` until it is restored from a dump.
 CREATE TABLE evenkeel_log (

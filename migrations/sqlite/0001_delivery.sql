@@ -27,6 +27,7 @@ CREATE TABLE evenkeel_outbox (
 );
 CREATE INDEX evenkeel_outbox_by_id ON evenkeel_outbox (id);
 CREATE INDEX evenkeel_outbox_by_key ON evenkeel_outbox (message_key);
+CREATE INDEX evenkeel_outbox_scheduled ON evenkeel_outbox (seq) WHERE deliver_at IS NOT NULL;
 
 -- One row.
 CREATE TABLE evenkeel_log (source TEXT NOT NULL PRIMARY KEY);

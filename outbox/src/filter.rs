@@ -1,7 +1,7 @@
 //! Choosing messages, in the log and among those that were set aside.
 
 use evenkeel_store::{
-    Executor, Result, Sql,
+    Dialect, Executor, Result, Sql,
     held::{Selection, Side, State},
     sql,
 };
@@ -61,8 +61,11 @@ impl Filter {
     }
 
     /// Selects from the matching messages that are only in the log, if that status can be among them.
-    pub(crate) fn in_log(&self, columns: &str) -> Option<Sql<'_>> {
-        let status = self.status.map_or(Some("TRUE"), Status::in_log).filter(|_| self.error.is_none())?;
+    pub(crate) fn in_log(&self, columns: &str, dialect: Dialect) -> Option<Sql<'_>> {
+        let status = self
+            .status
+            .map_or(Some("TRUE"), |status| status.in_log(dialect))
+            .filter(|_| self.error.is_none())?;
         // A scalar subquery, so that no planner turns it into a join over all held messages.
         let select = sql(format!(
             "SELECT {columns} FROM evenkeel_logged l

@@ -62,7 +62,7 @@ impl Messages {
         let mut session = self.database.session().await?;
         let mut found = Vec::new();
         // The log comes first: a message that is set aside between the two reads is then found twice, not missed.
-        if let Some(select) = filter.in_log(LOGGED_COLUMNS) {
+        if let Some(select) = filter.in_log(LOGGED_COLUMNS, self.database.dialect()) {
             let lowest = if before.is_none() { filter.lowest_seq(&mut session).await? } else { 0 };
             let published = filter.status == Some(Status::Published);
             let highest = if published { log::last_passed(&mut session).await? } else { None };
@@ -121,10 +121,21 @@ impl Messages {
         selection.decide(&self.database, decision).await
     }
 
-    /// The most frequent errors among the failed messages.
+    /// The most frequent errors among the failed messages. A group spans the subscriptions, as a decision does.
     pub async fn failures(&self, limit: usize) -> Result<Vec<held::Group>> {
         let failed = Selection { states: Status::Failed.states(), ..Selection::all(Side::Relay) };
-        failed.by_error(&mut self.database.session().await?, limit).await
+        let mut groups = Vec::<held::Group>::new();
+        for group in failed.by_error(&mut self.database.session().await?, limit).await? {
+            match groups.iter_mut().find(|same| same.error == group.error) {
+                Some(same) => {
+                    same.owner = format!("{}, {}", same.owner, group.owner);
+                    (same.count, same.oldest) = (same.count + group.count, same.oldest.min(group.oldest));
+                }
+                None => groups.push(group),
+            }
+        }
+        groups.sort_by_key(|group| Reverse(group.count));
+        Ok(groups)
     }
 
     /// The subscriptions that read it, each with the kind of its publisher.

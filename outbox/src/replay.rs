@@ -27,12 +27,13 @@ impl Walk {
 
     async fn next(&mut self, session: &mut Session) -> Result<Option<Records>> {
         let mut page = self.pages.start();
-        let Some(select) = self.filter.in_log("seq") else { return Ok(None) };
+        let dialect = evenkeel_store::Executor::dialect(session);
+        let Some(select) = self.filter.in_log("seq", dialect) else { return Ok(None) };
         let select = select.and("seq > ?", Some(self.after)).and("seq <= ?", Some(self.until));
         let seqs: Vec<i64> =
             select.push(&format!("ORDER BY seq LIMIT {}", page.room())).column(session).await?;
         let Some(&last) = seqs.last() else { return Ok(None) };
-        let columns = log::columns(evenkeel_store::Executor::dialect(session));
+        let columns = log::columns(dialect);
         let rows = sql(format!("SELECT {columns} FROM evenkeel_outbox WHERE seq = ANY($1) ORDER BY seq"));
         self.after = page.fill(rows.bind(Value::list(seqs)), session).await?.unwrap_or(last);
         Ok(Some(page.finish()))

@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use evenkeel_store::{
-    Error, Result, Row,
+    Dialect, Error, Result, Row,
     held::{Attempt, Entry, State},
 };
 use jiff::Timestamp;
@@ -56,11 +56,18 @@ impl Status {
     }
 
     /// The condition for a row of `evenkeel_logged` that was not set aside.
-    pub(crate) fn in_log(self) -> Option<&'static str> {
+    /// PostgreSQL takes `passed = 1` to be rare, and would sort the whole log for it.
+    pub(crate) fn in_log(self, dialect: Dialect) -> Option<&'static str> {
         match self {
-            Self::Scheduled => Some("passed = 0 AND deliver_at > created_at"),
-            Self::Pending => Some("passed = 0 AND (deliver_at IS NULL OR deliver_at <= created_at)"),
-            Self::Published => Some("passed = 1"),
+            // MySQL and SQLite must be led to the index.
+            Self::Scheduled => Some(dialect.pick(
+                "passed <> 1 AND deliver_at > created_at",
+                "passed <> 1 AND deliver_at > created_at AND deliver_at IS NOT NULL",
+                "passed <> 1 AND deliver_at > created_at
+                 AND seq IN (SELECT seq FROM evenkeel_outbox WHERE deliver_at IS NOT NULL)",
+            )),
+            Self::Pending => Some("passed <> 1 AND (deliver_at IS NULL OR deliver_at <= created_at)"),
+            Self::Published => Some("passed <> 0"),
             Self::Held | Self::Failed | Self::Discarded => None,
         }
     }
