@@ -8,6 +8,7 @@ use std::{
     sync::Arc,
 };
 
+use evenkeel_reconciler::Run;
 use serde_json::{Value, json, value::RawValue};
 
 pub(crate) const HIDDEN: &str = "••••";
@@ -51,6 +52,34 @@ impl Mask {
         }
     }
 
+    /// A message's masked values, for its [`CONTEXT`]. They are far smaller than its payload may be.
+    pub(crate) fn context(&self, headers: Value, payload: Option<&[u8]>) -> Value {
+        let mut contents = json!({ "headers": headers, "payload": payload.map(String::from_utf8_lossy) });
+        let mut hidden = BTreeSet::new();
+        self.hide(&mut contents, false, &mut hidden);
+        let pairs =
+            self.0.first().into_iter().flat_map(|name| hidden.iter().map(move |value| json!([name, value])));
+        json!({ "args": pairs.collect::<Value>() })
+    }
+
+    /// A run's key is bare values, and its error may quote a cell, with no record to tell what is masked.
+    pub(crate) fn run(&self, mut run: Run) -> Run {
+        if let Some(key) = run.key.take_if(|_| self.is_on()) {
+            run.error = run.error.map(|error| error.replace(&key, HIDDEN));
+            run.key = Some(HIDDEN.into());
+        }
+        if let Some(error) = run.error.as_mut().filter(|error| self.is_named_in(error)) {
+            *error = format!("the error is about a masked field; `evenkeel runs show {}` has it", run.id);
+        }
+        run
+    }
+
+    /// Whether a text mentions a masked name, and so may have its value too.
+    fn is_named_in(&self, text: &str) -> bool {
+        let lower = text.to_lowercase();
+        self.0.iter().any(|name| lower.contains(name))
+    }
+
     fn names(&self, name: &str) -> bool {
         let name = name.to_lowercase();
         self.0.iter().any(|masked| {
@@ -82,9 +111,8 @@ impl Mask {
 
     /// A message's payload is text. If it is not JSON and mentions a masked name, all of it is hidden.
     fn payload(&self, text: &str, hidden: &mut BTreeSet<String>) -> String {
-        let lower = text.to_lowercase();
         match serde_json::from_str::<&RawValue>(text) {
-            _ if !text.contains('\\') && !self.0.iter().any(|name| lower.contains(name)) => text.into(),
+            _ if !text.contains('\\') && !self.is_named_in(text) => text.into(),
             Ok(json) => self.raw(json, 0, hidden),
             Err(_) => HIDDEN.into(),
         }

@@ -145,7 +145,7 @@ impl Dashboard {
             jobs.push(JobMeasures {
                 counts: UNSETTLED.into_iter().map(|status| (status, count(status))).collect(),
                 open: Sum::of_tallies(&tallies, |it| it.job == name && it.status == "open"),
-                last_run: desk.whole_runs(&name, 1).await?.pop(),
+                last_run: desk.whole_runs(&name, 1).await?.pop().map(|run| self.mask.run(run)),
                 last_success: desk.last_success(&name).await?,
                 next_run: job.and_then(|job| job.schedule.as_ref()?.after(at, &job.timezone)),
                 name,

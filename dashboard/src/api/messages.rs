@@ -6,6 +6,7 @@ use evenkeel_outbox::{Filter, Messages, Status};
 use evenkeel_store::{Error, Result};
 use serde_json::{Map, Value, json};
 
+use super::masked_errors as masked;
 use crate::{
     operation::{Call, Operation},
     param::{Param, boolean, one_of, paging, text, time},
@@ -97,24 +98,28 @@ pub(super) fn operations() -> Vec<Operation> {
     ]
 }
 
-fn filter(call: &Call, id: Option<String>) -> Result<Filter> {
+async fn filter(call: &Call, id: Option<String>) -> Result<Filter> {
     let (topic, key, error, status) = (
         call.get("topic")?,
         call.get("key")?,
-        call.get("error")?,
+        masked::real(&call.dashboard, call.text("error"), false).await?,
         call.text("status").map(str::parse).transpose()?,
     );
     Ok(Filter { status, id, topic, key, error, since: call.get("since")?, until: call.get("until")? })
 }
 
-fn letter_filter(call: &Call, id: Option<String>) -> Result<DeadLetterFilter> {
+async fn letter_filter(call: &Call, id: Option<String>) -> Result<DeadLetterFilter> {
     let states = match State::ALL.into_iter().find(|state| Some(state.name()) == call.text("status")) {
         Some(state) => vec![state],
         None if id.is_some() => DeadLetterFilter::WAITING.into(),
         None => vec![State::Parked, State::Retrying],
     };
-    let (consumer, topic, key, error) =
-        (call.get("consumer")?, call.get("topic")?, call.get("key")?, call.get("error")?);
+    let (consumer, topic, key, error) = (
+        call.get("consumer")?,
+        call.get("topic")?,
+        call.get("key")?,
+        masked::real(&call.dashboard, call.text("error"), true).await?,
+    );
     Ok(DeadLetterFilter {
         states,
         consumer,
@@ -128,32 +133,38 @@ fn letter_filter(call: &Call, id: Option<String>) -> Result<DeadLetterFilter> {
 }
 
 pub(crate) async fn list(call: Call) -> Result<Value> {
-    let (before, limit) = call.window()?;
-    call.page(
-        Messages::new(&call.dashboard.database).list(&filter(&call, None)?, before, limit).await?,
-        |message| message.seq,
-    )
+    let ((before, limit), filter) = (call.window()?, filter(&call, None).await?);
+    let mut shown = Vec::new();
+    for message in Messages::new(&call.dashboard.database).list(&filter, before, limit).await? {
+        shown.push(masked::message(&call.dashboard, &message).await?);
+    }
+    call.page(shown, |message| message["seq"].as_i64().unwrap_or_default())
 }
 
 pub(crate) async fn letters(call: Call) -> Result<Value> {
-    let (before, limit) = call.window()?;
-    call.page(
-        DeadLetters::new(&call.dashboard.consumers).list(&letter_filter(&call, None)?, before, limit).await?,
-        |letter| letter.place,
-    )
+    let ((before, limit), filter) = (call.window()?, letter_filter(&call, None).await?);
+    let letters = DeadLetters::new(&call.dashboard.consumers).list(&filter, before, limit).await?;
+    let mut page = call.page(letters.iter().collect(), |letter| letter.place)?;
+    for (item, letter) in page["items"].as_array_mut().into_iter().flatten().zip(&letters) {
+        *item = masked::letter(&call.dashboard, letter).await?;
+    }
+    Ok(page)
 }
 
 pub(crate) async fn statuses(call: Call) -> Result<Value> {
     let (messages, mut found) = (Messages::new(&call.dashboard.database), Vec::new());
     for id in call.get::<Vec<String>>("id")? {
-        found.extend(messages.get(&id).await?);
+        if let Some(message) = messages.get(&id).await? {
+            found.push(masked::message(&call.dashboard, &message).await?);
+        }
     }
-    Ok(json!(found))
+    Ok(found.into())
 }
 
 pub(crate) async fn failures(Call { dashboard, .. }: Call) -> Result<Value> {
-    let relay = Messages::new(&dashboard.database).failures(50).await?;
-    Ok(json!({ "relay": relay, "consumers": DeadLetters::new(&dashboard.consumers).failures(50).await? }))
+    let shown = |groups: Vec<_>| groups.into_iter().map(|(group, _)| group).collect::<Vec<_>>();
+    let relay = shown(masked::groups(&dashboard, false).await?);
+    Ok(json!({ "relay": relay, "consumers": shown(masked::groups(&dashboard, true).await?) }))
 }
 
 /// A message from another service's outbox is known only to the consumers here, and has no `status`.
@@ -226,7 +237,7 @@ fn chosen(call: &Call) -> Result<Vec<Option<String>>> {
 async fn decide(call: Call, action: &'static str) -> Result<Value> {
     let (messages, mut count) = (Messages::new(&call.dashboard.database), 0);
     for id in chosen(&call)? {
-        let mut filter = filter(&call, id)?;
+        let mut filter = filter(&call, id).await?;
         // The messages that wait behind a failure are sound, and nobody means to lose them unless they say so.
         filter.status =
             filter.status.or((filter.id.is_none() && action == "messages.discard").then_some(Status::Failed));
@@ -237,8 +248,10 @@ async fn decide(call: Call, action: &'static str) -> Result<Value> {
                 _ => messages.replay(&filter).await,
             }
         };
+        // The audit log is shown too, so it gets the error as it was given.
+        let given = Filter { error: call.get("error")?, ..filter.clone() };
         let act =
-            Act::on_messages(&call.user, action, filter.id.as_deref(), &filter).reason(call.text("reason"));
+            Act::on_messages(&call.user, action, filter.id.as_deref(), &given).reason(call.text("reason"));
         count += act.around(&call.dashboard.database, change).await?;
     }
     Ok(json!({ "count": count }))
@@ -251,11 +264,12 @@ async fn decide_letters(call: Call, action: &'static str) -> Result<Value> {
         return Err(Error::Invalid("several consumers may hold one message, so name the `consumer`".into()));
     }
     for id in chosen(&call)? {
-        let filter = letter_filter(&call, id)?;
+        let filter = letter_filter(&call, id).await?;
         let change =
             async { if discard { letters.discard(&filter).await } else { letters.retry(&filter).await } };
+        let given = DeadLetterFilter { error: call.get("error")?, ..filter.clone() };
         let act =
-            Act::on_messages(&call.user, action, filter.id.as_deref(), &filter).reason(call.text("reason"));
+            Act::on_messages(&call.user, action, filter.id.as_deref(), &given).reason(call.text("reason"));
         count += act.around(&call.dashboard.database, change).await?;
     }
     Ok(json!({ "count": count }))

@@ -1,5 +1,6 @@
 //! The JSON API. Its tables of operations also serve the pages' forms.
 
+mod masked_errors;
 pub(crate) mod messages;
 mod openapi;
 pub(crate) mod people;

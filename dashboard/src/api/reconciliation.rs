@@ -1,9 +1,7 @@
 //! Jobs, runs, discrepancies and compensations. The rules about deciding are the desk's.
 
 use evenkeel_ops::Role;
-use evenkeel_reconciler::{
-    Compensation, CompensationFilter, CompensationStatus, DiscrepancyStatus, Kind, Run,
-};
+use evenkeel_reconciler::{Compensation, CompensationFilter, CompensationStatus, DiscrepancyStatus, Kind};
 use evenkeel_store::{Cause, Error, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -219,20 +217,11 @@ async fn request_run(call: Call) -> Result<Value> {
 pub(crate) async fn runs(call: Call) -> Result<Value> {
     let (before, limit) = call.window()?;
     let runs = call.desk().runs(call.text("job"), before, limit).await?;
-    call.page(runs.into_iter().map(|run| masked(&call, run)).collect::<Vec<_>>(), |run| run.id)
+    call.page(runs.into_iter().map(|run| call.dashboard.mask.run(run)).collect::<Vec<_>>(), |run| run.id)
 }
 
 pub(crate) async fn run(call: Call) -> Result<Value> {
-    Ok(json!(masked(&call, call.desk().run(call.get("id")?).await?)))
-}
-
-/// A run's key is bare values, so nothing tells whether one of them is masked.
-fn masked(call: &Call, mut run: Run) -> Run {
-    if let Some(key) = run.key.take_if(|_| call.dashboard.mask.is_on()) {
-        run.error = run.error.map(|error| error.replace(&key, mask::HIDDEN));
-        run.key = Some(mask::HIDDEN.into());
-    }
-    run
+    Ok(json!(call.dashboard.mask.run(call.desk().run(call.get("id")?).await?)))
 }
 
 pub(crate) async fn aging(call: Call) -> Result<Value> {

@@ -137,3 +137,54 @@ async fn a_masked_field_is_on_no_page_and_in_no_reply() {
     }
     assert!(replies.iter().filter(|reply| reply.text.contains("••••")).count() > 8);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_masked_value_is_hidden_in_errors_and_keys_and_its_failures_can_still_be_settled() {
+    let site =
+        Site::with(Db::new(Server::Postgres).await, |dashboard| dashboard.mask(["card", "amount"])).await;
+    let (db, cards) = (&site.shop.db, ["4111-2222-3333", "5500-6666-7777"]);
+    db.enqueue(cards.map(|card| Message::json("cards", &json!({ "card": card })).unwrap().key(card))).await;
+    let (insert, once) = (
+        "INSERT INTO effects (n) VALUES ($1::bigint)",
+        RetryPolicy { max_attempts: 1, ..RetryPolicy::default() },
+    );
+    let consumer =
+        Consumer::sql(db.app.clone(), "cards", &["cards".into()], insert, &["payload.card".into()]).unwrap();
+    Relay::new(&db.app)
+        .retry(once)
+        .drain(&mut Local::new().consumer(consumer.retry(once)).unwrap())
+        .await
+        .unwrap();
+    assert_eq!(db.count("evenkeel_held WHERE error LIKE '%4111-2222%'").await, 1);
+    // A run's error quotes a cell, and a run of one key has that key.
+    site.shop.bill(1, &["7 4111-2222-3333 EUR 09:00"]);
+    let scope = evenkeel_reconciler::Scope::date;
+    let failed = site.reconciler.reconcile("payments", scope("2026-03-02")).await.unwrap_err();
+    assert!(failed.to_string().contains(cards[0]), "{failed}");
+    let one = evenkeel_reconciler::Scope { key: Some(vec!["41112222".into()]), ..scope("2026-03-01") };
+    site.reconciler.reconcile("payments", one).await.unwrap();
+
+    let (mut admin, mut program) = (site.browser("admin").await, site.program("admin").await);
+    let groups = program.get("/api/v1/failures").await.json();
+    let of_cards = groups["consumers"].as_array().unwrap().iter().filter(|group| group["owner"] == "cards");
+    let errors: Vec<_> = of_cards.map(|group| group["error"].as_str().unwrap()).collect();
+    assert!(errors.len() == 2 && errors[0] != errors[1], "{errors:?}");
+    let group = admin.get(&format!("/failures/group?consumer=cards&error={}", encoded(errors[0]))).await;
+    assert!(group.text.contains("1 message with one error"), "{}", group.text);
+    let which = json!({ "consumer": "cards", "error": errors[0], "all": true });
+    assert_eq!(program.post("/api/v1/dead-letters/discard", which).await.json()["count"], 1);
+
+    let mut replies = vec![group];
+    for path in ["messages", "dead-letters", "failures", "runs", "jobs", "status", "audit"] {
+        replies.push(program.get(&format!("/api/v1/{path}")).await);
+    }
+    for page in ["/", "/messages", "/failures", "/jobs", "/jobs/payments", "/runs/2", "/runs/3", "/audit"] {
+        replies.push(admin.get(page).await);
+    }
+    for Reply { status, text, .. } in replies {
+        assert!(
+            status == 200 && !cards.iter().chain(&["41112222"]).any(|card| text.contains(card)),
+            "{text}"
+        );
+    }
+}
