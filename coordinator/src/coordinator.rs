@@ -17,7 +17,7 @@ use tokio::sync::{Notify, OnceCell, Semaphore};
 
 use crate::{
     Branch, Mode, Outcome, Phase, Plan, Status, Transaction, Transactions,
-    journal::{self, Change, Due},
+    journal::{self, Batched, Change, Due},
     machine::{Event, Next},
     participant::Participants,
     record::{Record, queue},
@@ -49,7 +49,9 @@ pub(crate) struct Shared {
     /// What tells this log's prepared transactions from all others.
     pub source: OnceCell<String>,
     reads: Arc<Batcher<String, Record>>,
-    writes: Arc<Batcher<Change, Option<Record>>>,
+    writes: Arc<Batcher<Change, Batched>>,
+    /// It bounds the connections of those who write outside a batch.
+    lone_writes: Semaphore,
     /// By a hash of the id, so that nothing has to be cleaned up after a waiter.
     changed: Vec<Notify>,
 }
@@ -67,9 +69,9 @@ impl Coordinator {
         });
         let writes = Batcher::new(move |changes| {
             let database = writing.clone();
-            Box::pin(
-                async move { Ok(journal::commit(&database, changes).await?.into_iter().map(Ok).collect()) },
-            )
+            Box::pin(async move {
+                Ok(journal::commit_batch(&database, changes).await?.into_iter().map(Ok).collect())
+            })
         });
         let shared = Shared {
             name: name.into(),
@@ -80,6 +82,7 @@ impl Coordinator {
             source: OnceCell::new(),
             reads,
             writes,
+            lone_writes: Semaphore::new(16),
             changed: (0..1024).map(|_| Notify::new()).collect(),
         };
         Ok(Self {
@@ -284,7 +287,13 @@ impl Coordinator {
     /// `None` if the row has changed since it was read, or exists where it should be new.
     pub(crate) async fn save(&self, change: Change) -> Result<Option<Record>> {
         let is_due = matches!(change.due, Due::Within(Duration::ZERO));
-        let saved = self.shared.writes.ask(change).await?;
+        let saved = match self.shared.writes.ask(change).await? {
+            Batched::Done(saved) => saved,
+            Batched::Returned(change) => {
+                let _turn = self.shared.lone_writes.acquire().await;
+                journal::commit(&self.shared.database, vec![change]).await?.pop().flatten()
+            }
+        };
         if is_due {
             self.shared.work.notify_one();
         }

@@ -58,22 +58,54 @@ pub(crate) struct Written {
     item: Option<Item>,
 }
 
+/// What became of a change in a batch.
+pub(crate) enum Batched {
+    /// The record as it now stands, unless the change was dropped.
+    Done(Option<Record>),
+    /// Something in the batch has to wait, so each caller must [`commit`] its own.
+    Returned(Change),
+}
+
+/// Writes many callers' changes at once. It does not wait for an id that someone's open transaction has started,
+/// since all that follow would wait too.
+pub(crate) async fn commit_batch(database: &Database, changes: Vec<Change>) -> Result<Vec<Batched>> {
+    let is_hasty = database.dialect() != Dialect::Sqlite && changes.iter().any(|it| it.creates.is_some());
+    match attempt(database, &changes, is_hasty).await {
+        Err(error) if error.cause() == Cause::Contention => {
+            Ok(changes.into_iter().map(Batched::Returned).collect())
+        }
+        written => Ok(conclude(changes, written?).into_iter().map(Batched::Done).collect()),
+    }
+}
+
 /// Writes changes in one transaction. Gives the record as it now stands for each that was not dropped.
 pub(crate) async fn commit(database: &Database, changes: Vec<Change>) -> Result<Vec<Option<Record>>> {
     let mut tries = 0;
-    let written = loop {
+    loop {
         tries += 1;
-        let attempt = async {
-            let mut session = database.session().await?;
-            let mut tx = session.begin().await?;
-            let written = write(database, &mut tx, &changes).await?;
-            tx.commit().await.map(|()| written)
-        };
-        match attempt.await {
+        match attempt(database, &changes, false).await {
             Err(error) if error.cause() == Cause::Contention && tries < 5 => {}
-            written => break written?,
+            written => return Ok(conclude(changes, written?)),
         }
-    };
+    }
+}
+
+async fn attempt(database: &Database, changes: &[Change], is_hasty: bool) -> Result<Vec<Written>> {
+    let (mut session, dialect) = (database.session().await?, database.dialect());
+    let mut tx = session.begin().await?;
+    if is_hasty {
+        let limit = dialect.pick("SET LOCAL lock_timeout = 200", "SET innodb_lock_wait_timeout = 1", "");
+        sql(limit).script(&mut tx).await?;
+    }
+    let written = write(database, &mut tx, changes).await?;
+    // After an error the connection is closed, and the setting goes with it.
+    if is_hasty && dialect == Dialect::MySql {
+        sql("SET innodb_lock_wait_timeout = DEFAULT").script(&mut tx).await?;
+    }
+    tx.commit().await.map(|()| written)
+}
+
+fn conclude(changes: Vec<Change>, written: Vec<Written>) -> Vec<Option<Record>> {
     let conclude = |(Change { mut record, due, .. }, Written { stamp, item })| {
         (record.stamp, record.stored_phase) = (stamp?, record.progress.phase);
         if let (Due::Claim(slot), Some(item)) = (due, item) {
@@ -81,7 +113,7 @@ pub(crate) async fn commit(database: &Database, changes: Vec<Change>) -> Result<
         }
         Some(record)
     };
-    Ok(changes.into_iter().zip(written).map(conclude).collect())
+    changes.into_iter().zip(written).map(conclude).collect()
 }
 
 pub(crate) async fn write(database: &Database, tx: &mut Tx<'_>, changes: &[Change]) -> Result<Vec<Written>> {

@@ -156,7 +156,7 @@ async fn send(db: &Db, bank: &Bank, caller: &Coordinator, id: &str, debit: Entry
 }
 
 async fn transfers_conserve_the_total_through_kills_and_lost_late_and_repeated_calls(db: Db) {
-    let seed = std::env::var("EVENKEEL_SEED").map_or(11, |seed| seed.parse().unwrap());
+    let seed = super::seed();
     let mut random = fastrand::Rng::with_seed(seed);
     db.create_table("accounts", "id BIGINT PRIMARY KEY, cents BIGINT NOT NULL, reserved BIGINT NOT NULL")
         .await;

@@ -1,6 +1,7 @@
 //! Transactions across services.
 
 mod bank;
+mod bank_xa;
 mod examples;
 mod guard;
 mod messages;
@@ -26,6 +27,10 @@ fn coordinator(db: &Db, allowed: &str, max_attempts: u32) -> Coordinator {
     let database = Database::open(&db.url.parse().unwrap()).unwrap();
     let policy = RetryPolicy { max_attempts, first_delay: millis(5), max_delay: millis(50) };
     Coordinator::new(database, "test").unwrap().allow(allowed).unwrap().retry(policy)
+}
+
+fn seed() -> u64 {
+    std::env::var("EVENKEEL_SEED").map_or(11, |seed| seed.parse().unwrap())
 }
 
 fn operator() -> User {

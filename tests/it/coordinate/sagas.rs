@@ -134,6 +134,28 @@ async fn a_repeat_in_an_open_transaction_holds_up_nothing() {
     }
 }
 
+#[tokio::test]
+async fn a_start_that_waits_for_an_open_transaction_holds_up_no_other() {
+    for server in [Server::Postgres, Server::MySql, Server::MariaDb] {
+        let db = Db::new(server).await;
+        let (participant, coordinator, _instance) = rig(&db, 5).await;
+        let (mut session, one) = (db.app.session().await.unwrap(), |id| saga(id, &participant.url, 1));
+        let mut tx = session.begin().await.unwrap();
+        coordinator.start_in(&mut tx.connection(), one("open")).await.unwrap();
+        let others = async {
+            for id in ["in-its-batch", "later"] {
+                coordinator.start(one(id)).await.unwrap();
+            }
+            tx.commit().await.expect("the server did not have to end it first");
+        };
+        tokio::join!(coordinator.start(one("open")), others).0.unwrap();
+        for id in ["open", "in-its-batch", "later"] {
+            until_status(&coordinator, id, Status::Committed).await;
+        }
+        assert_eq!(participant.calls().len(), 3);
+    }
+}
+
 async fn an_id_starts_one_saga_and_refuses_other_content(db: Db) {
     let (participant, coordinator, _instance) = rig(&db, 5).await;
     let other_instance = super::coordinator(&db, &participant.url, 5);

@@ -37,25 +37,31 @@ with_both!(
     a_deadlock_across_servers_ends_at_the_timeout,
 );
 
-/// `east` is on PostgreSQL and has the log. Each has the accounts 0 to 199, with 100 in each.
-struct Banks {
-    east: Db,
-    west: Db,
+pub(super) const ACCOUNTS: usize = 600;
+
+/// `east` is on PostgreSQL and has the log. Each has accounts from 0 up, with 100 in each.
+pub(super) struct Banks {
+    pub east: Db,
+    pub west: Db,
 }
 
-fn open(url: &str) -> Database {
+pub(super) fn open(url: &str) -> Database {
     Database::open(&url.parse().unwrap()).unwrap()
 }
 
 impl Banks {
     async fn new(server: Server) -> Self {
         let (east, west) = tokio::join!(Db::new(Server::Postgres), Db::empty(server));
-        let rows: Vec<_> = (0..200).map(|id| format!("({id}, 100)")).collect();
+        Self::on(east, west, server == Server::MySql).await
+    }
+
+    pub(super) async fn on(east: Db, west: Db, needs_grant: bool) -> Self {
+        let rows: Vec<_> = (0..ACCOUNTS).map(|id| format!("({id}, 100)")).collect();
         for db in [&east, &west] {
             db.create_table("accounts", "id BIGINT PRIMARY KEY, cents BIGINT NOT NULL").await;
             db.run(&format!("INSERT INTO accounts VALUES {}", rows.join(", "))).await;
         }
-        if server == Server::MySql {
+        if needs_grant {
             let unable = Coordinator::new(&east.app, "test").unwrap().database("west", &west.app).unwrap();
             let readiness = unable.readiness("west").await.unwrap();
             assert!(
@@ -66,7 +72,7 @@ impl Banks {
         Self { east, west }
     }
 
-    fn coordinator(&self) -> Coordinator {
+    pub(super) fn coordinator(&self) -> Coordinator {
         self.coordinator_with(&self.west.url)
     }
 
@@ -88,7 +94,7 @@ impl Banks {
     }
 
     /// Waits for the end of transfers of 7, one an account, and compares the accounts with the log.
-    async fn expect_all_or_nothing(&self, ids: &[String]) -> Vec<Status> {
+    pub(super) async fn expect_all_or_nothing(&self, ids: &[String]) -> Vec<Status> {
         let (coordinator, _instance) = (self.coordinator(), Instance::start(self.coordinator()));
         let desk = coordinator.transactions();
         until("all have ended", async || desk.counts().await.unwrap().running == 0).await;
@@ -115,7 +121,7 @@ impl Banks {
     }
 }
 
-async fn add(on: &mut Branches<'_>, database: &str, account: i64, cents: i64) -> Result<()> {
+pub(super) async fn add(on: &mut Branches<'_>, database: &str, account: i64, cents: i64) -> Result<()> {
     let update =
         sqlx::AssertSqlSafe(format!("UPDATE accounts SET cents = cents + {cents} WHERE id = {account}"));
     match database {
@@ -130,7 +136,11 @@ async fn transfer(commit: TwoPhase<'_>, account: i64) -> Result<()> {
 }
 
 /// Runs `work` until it has had to wait `waits` times. Then it calls `then`, and drops the work if that says so.
-async fn interrupted<T>(work: impl Future<Output = T>, mut waits: i64, then: impl Fn() -> bool) -> Option<T> {
+pub(super) async fn interrupted<T>(
+    work: impl Future<Output = T>,
+    mut waits: i64,
+    then: impl Fn() -> bool,
+) -> Option<T> {
     let mut work = pin!(work);
     poll_fn(|context| match work.as_mut().poll(context) {
         Poll::Ready(outcome) => Poll::Ready(Some(outcome)),
