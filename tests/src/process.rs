@@ -125,7 +125,9 @@ impl Drop for Process {
         if std::thread::panicking() {
             let log = self.log();
             let tail: Vec<_> = log.lines().rev().take(25).collect();
-            eprintln!("--- {:?}", self.command.as_std().get_args().collect::<Vec<_>>());
+            // A signal leaves nothing in the log. Linux hangs up a paused process when the shell above it exits.
+            let state = self.child.try_wait().ok().flatten().map_or("running".into(), |end| end.to_string());
+            eprintln!("--- {:?}: {state}", self.command.as_std().get_args().collect::<Vec<_>>());
             tail.into_iter().rev().for_each(|line| eprintln!("{line}"));
         }
     }
