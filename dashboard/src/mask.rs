@@ -75,7 +75,7 @@ impl Mask {
     }
 
     /// Whether a text mentions a masked name, and so may have its value too.
-    fn is_named_in(&self, text: &str) -> bool {
+    pub(crate) fn is_named_in(&self, text: &str) -> bool {
         let lower = text.to_lowercase();
         self.0.iter().any(|name| lower.contains(name))
     }

@@ -175,7 +175,7 @@ async fn a_masked_value_is_hidden_in_errors_and_keys_and_its_failures_can_still_
     assert_eq!(program.post("/api/v1/dead-letters/discard", which).await.json()["count"], 1);
 
     let mut replies = vec![group];
-    for path in ["messages", "dead-letters", "failures", "runs", "jobs", "status", "audit"] {
+    for path in ["messages", "dead-letters", "failures", "runs", "jobs", "status", "alerts", "audit"] {
         replies.push(program.get(&format!("/api/v1/{path}")).await);
     }
     for page in ["/", "/messages", "/failures", "/jobs", "/jobs/payments", "/runs/2", "/runs/3", "/audit"] {
