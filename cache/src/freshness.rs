@@ -74,7 +74,8 @@ impl Freshness {
         self.change(|progress| progress.awaited = progress.awaited.max(now));
         self.hurry.notify_one();
         let mut changes = self.progress.subscribe();
-        let wait = if self.is_fresh(clock::now()) { COMMIT_WAIT } else { Duration::ZERO };
+        // Not `is_fresh`: commits that never waited would each put freshness off again.
+        let wait = if self.applied().elapsed() < self.bound { COMMIT_WAIT } else { Duration::ZERO };
         if timeout(wait, changes.wait_for(|progress| progress.applied >= now)).await.is_err() {
             self.change(|progress| progress.committed = progress.committed.max(now));
         }
@@ -89,5 +90,24 @@ impl Freshness {
             let fresh = left > 0 && progress.applied >= progress.committed;
             self.fresh_until.store(if fresh { now + left } else { 0 }, Ordering::Release);
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_commit_after_one_that_gave_up_still_waits_for_the_feed() {
+        let freshness = Freshness::new(Duration::from_secs(60), Instant::now());
+        freshness.catch_up().await;
+        assert!(!freshness.is_fresh(clock::now()));
+        let gave_up_at = freshness.progress.borrow().committed;
+        let feed = async {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            freshness.advance(Instant::now());
+        };
+        tokio::join!(biased; freshness.catch_up(), feed);
+        assert_eq!(freshness.progress.borrow().committed, gave_up_at);
     }
 }
