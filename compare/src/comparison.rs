@@ -141,6 +141,12 @@ impl Comparison {
         if key.is_empty() || distinct.len() < key.len() || distinct.contains("") {
             return Err(invalid!("the key must name the fields that identify a row, each once"));
         }
+        let mut seen = std::collections::HashSet::new();
+        if let Some(name) = self.matching.fields.keys().find(|name| !seen.insert(folded(name))) {
+            return Err(invalid!(
+                "the field {name:?} is also named in another letter case; spell it one way"
+            ));
+        }
         if self.only.iter().flat_map(|only| &only.keys).any(|only| only.len() != key.len()) {
             return Err(invalid!("a look-up needs one value for each of {}", listed(key)));
         }

@@ -182,16 +182,16 @@ impl DiffArgs {
         for field in &self.field {
             let (name, ty) =
                 field.rsplit_once(':').map_or((field.as_str(), None), |(name, ty)| (name, Some(ty)));
-            matching.fields.entry(name.to_owned()).or_default().ty = ty.map(str::parse).transpose()?;
+            field_named(&mut matching, name).ty = ty.map(str::parse).transpose()?;
         }
         // Tuning a field does not choose it: without --field, all shared columns are still compared.
         matching.all_shared |= matching.fields.is_empty();
         for tolerance in &self.tolerance {
             let (name, gap) = tolerance.rsplit_once('=').context("--tolerance takes NAME=GAP")?;
-            matching.fields.entry(name.to_owned()).or_default().tolerance = Some(gap.parse()?);
+            field_named(&mut matching, name).tolerance = Some(gap.parse()?);
         }
         for name in &self.ignore_case {
-            matching.fields.entry(name.clone()).or_default().ignore_case = true;
+            field_named(&mut matching, name).ignore_case = true;
         }
         matching.ignore.extend(self.ignore.iter().cloned());
         matching.amount = self.amount.clone().or(matching.amount);
@@ -199,4 +199,10 @@ impl DiffArgs {
         matching.exact_text |= self.exact_text;
         Ok(matching)
     }
+}
+
+/// Flags may spell one field in different letter case.
+fn field_named<'a>(matching: &'a mut Matching, name: &str) -> &'a mut evenkeel_compare::Field {
+    let known = matching.fields.keys().find(|known| known.to_lowercase() == name.to_lowercase());
+    matching.fields.entry(known.map_or(name, String::as_str).to_owned()).or_default()
 }

@@ -144,6 +144,10 @@ impl Reader {
             _ if trimmed.is_empty() => Ok(Value::Null),
             Type::Text => Ok(Value::Text(tidy(trimmed))),
             Type::Decimal | Type::Integer => match self.numbers.read(trimmed, line) {
+                Ok(_) if self.ty == Type::Integer && trimmed.contains("E+") => Err(invalid!(
+                    "{} has lost digits in a spreadsheet; export the column as text",
+                    quoted(trimmed)
+                )),
                 Ok(number) if self.ty == Type::Integer && number.has_places() => self.whole(number),
                 Ok(number) => Ok(Value::Number(number)),
                 Err(error) => self.special(trimmed, error),

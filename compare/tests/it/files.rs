@@ -94,7 +94,8 @@ async fn an_ambiguous_form_names_its_place_and_the_setting_that_settles_it() {
 #[tokio::test]
 async fn a_damaged_file_fails_the_run() {
     let (packed, archive) = (gzip(CLEAN), zip(&[("a.csv", CLEAN.as_bytes())]));
-    let forms: [(&str, Vec<u8>, &str); 13] = [
+    let forms: [(&str, Vec<u8>, &str); 14] = [
+        ("a.csv", format!("{CLEAN}1.23457E+15,a,1,\n").into(), "lost digits in a spreadsheet"),
         ("a.csv", "".into(), "is empty"),
         ("a.csv", format!("{CLEAN}4,cut").into(), "line 5: the row has 2 cells"),
         ("a.csv", CLEAN.replace("1234.5", "1234,5").into(), "line 2: the row has 5 cells"),
@@ -237,4 +238,11 @@ fn lines_stay_right_across_the_readers_pieces() {
         &preview(&side(&format!("file = '{}'", folder.path("a.csv")))).unwrap_err(),
         &["line 80002:"],
     );
+}
+
+#[test]
+fn a_formulas_result_is_read_as_the_spreadsheet_shows_it() {
+    let book = workbook(&[("S", "id|amount\n=123456789012345|=3.3000000000000003")]);
+    let rows = preview(&Folder::new().file("a.xlsx", &book, "")).unwrap();
+    assert_eq!(rows, [json!({"id": "123456789012345", "amount": "3.3"})]);
 }

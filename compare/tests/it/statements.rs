@@ -172,6 +172,11 @@ fn mt940_is_read_and_its_balances_checked() {
         &["line 12", "98.50", "97.50"],
     );
     assert_names(&read("mt940", MT940.split(":62F:").next().unwrap()).unwrap_err(), &["cut off"]);
+    let first = ":20:A\n:60F:C260301EUR1,\n:61:260301C2,NTRFx\n:62M:C260301EUR3,\n";
+    let last = |opening| format!("{first}:20:A\n:60M:C260301EUR{opening},\n:62F:C260301EUR{opening},\n");
+    assert_eq!(read("mt940", last(3)).unwrap().len(), 1);
+    assert_names(&read("mt940", last(4)).unwrap_err(), &["the page before"]);
+    assert_names(&read("mt940", first).unwrap_err(), &["cut off", ":62M:"]);
     assert_names(&read("mt940", "id,amount\n1,2\n").unwrap_err(), &["no MT940 statement"]);
 }
 
@@ -217,5 +222,9 @@ fn camt053_gives_a_row_for_each_detail_and_checks_batches_and_balances() {
         &["closing balance of statement \"S1\"", "17.50"],
     );
     assert_names(&read(&CAMT.replace("18.00", "8.00")).unwrap_err(), &["line 5", "amount of the entry"]);
+    let (before, after) = CAMT.split_once("<TxDtls><Refs><EndToEndId>e-2").unwrap();
+    let partial = before.replace("<NtryDtls>", "<NtryDtls><Btch><NbOfTxs>2</NbOfTxs></Btch>")
+        + after.split_once("</TxDtls>").unwrap().1;
+    assert_eq!(read(&partial).unwrap()[0], "B1 - 30.00 EUR - 2026-03-04 payment");
     assert_names(&read(CAMT.split("</Stmt>").next().unwrap()).unwrap_err(), &["cut off"]);
 }

@@ -111,7 +111,8 @@ fn value(cell: &DataRef<'_>) -> Result<Value<'static>, String> {
         DataRef::Float(number) if number.abs() >= 1e15 => {
             return Err(format!("a spreadsheet keeps only 15 digits of {number}; export the column as text"));
         }
-        DataRef::Float(number) => Value::float(number),
+        // A formula's result is stored with more digits than the 15 that a spreadsheet shows and means.
+        DataRef::Float(number) => Value::float(format!("{number:.14e}").parse().unwrap_or(*number)),
         DataRef::String(text) | DataRef::DateTimeIso(text) | DataRef::DurationIso(text) => {
             text.clone().into()
         }

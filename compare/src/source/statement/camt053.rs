@@ -155,6 +155,8 @@ struct Booking {
     description: String,
     charges: Option<Decimal>,
     details: Vec<Detail>,
+    /// How many payments its batches say that they have.
+    batched: usize,
     /// The detail that is being read.
     detail: Detail,
 }
@@ -188,6 +190,9 @@ impl Booking {
             "BkTxCd/Domn/Cd" | "BkTxCd/Domn/Fmly/Cd" | "BkTxCd/Domn/Fmly/SubFmlyCd" | "BkTxCd/Prtry/Cd" => {
                 append(&mut self.code, "/", element.text)?;
             }
+            "NtryDtls/Btch/NbOfTxs" => {
+                self.batched = self.batched.saturating_add(element.text.parse().unwrap_or(0))
+            }
             "AddtlNtryInf" => self.description = text(),
             "Chrgs/Amt" | "Chrgs/Rcrd/Amt" => {
                 *self.charges.get_or_insert_default() += &element.text.parse()?
@@ -215,6 +220,10 @@ impl Booking {
         statement.entries += 1;
         if matches!(self.status.as_str(), "BOOK" | "") {
             statement.booked += &total;
+        }
+        // The one detail that some banks list of a batch is not all of it.
+        if self.details.len() == 1 && self.batched > 1 {
+            self.details.clear();
         }
         let own = |detail: &Detail| {
             let money = [&detail.money, &detail.transacted]

@@ -43,6 +43,9 @@ pub(crate) fn read(reading: Reading<'_>, text: Text<'_>, sink: &mut dyn Sink) ->
     })?;
     field.map_or(Ok(()), |field| reader.field(&field))?;
     match (reader.statement.open, reader.closed) {
+        (false, _) if reader.statement.interim.is_some() => {
+            Err(cut_off("the page after :62M:").at(reading.name))
+        }
         (true, _) => Err(cut_off("a closing balance (:62F:)").at(reading.name)),
         (false, 0) => {
             Err(invalid!("{} holds no MT940 statement; check `preset` and `encoding`", reading.name))
@@ -80,6 +83,8 @@ struct Statement {
     number: String,
     /// The currency, and the opening balance plus the entries so far.
     balance: Option<(String, Decimal)>,
+    /// The balance with which a page has ended that is not the last.
+    interim: Option<Decimal>,
 }
 
 impl Statements<'_> {
@@ -104,7 +109,11 @@ impl Statements<'_> {
             "25" | "25P" => statement.account = text.to_owned(),
             "28" | "28C" => statement.number = text.to_owned(),
             "60F" | "60M" => {
-                (statement.open, statement.balance) = (true, Some(balance(text).ok_or_else(malformed)?))
+                let opened = balance(text).ok_or_else(malformed)?;
+                if let Some(interim) = statement.interim.take() {
+                    check("the balance carried over from the page before", &opened.1, &interim)?;
+                }
+                (statement.open, statement.balance) = (true, Some(opened));
             }
             "61" => {
                 let booking = Booking::parse(text).ok_or_else(malformed)?;
@@ -118,7 +127,7 @@ impl Statements<'_> {
                     return Err(invalid!("the balance opens in {} and closes in {}", opened.0, closed.0));
                 }
                 check("the closing balance", &closed.1, &opened.1)?;
-                statement.open = false;
+                (statement.open, statement.interim) = (false, (field.tag == "62M").then_some(closed.1));
                 self.closed += 1;
             }
             _ => {}
