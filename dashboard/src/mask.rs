@@ -114,7 +114,20 @@ impl Mask {
         match serde_json::from_str::<&RawValue>(text) {
             _ if !text.contains('\\') && !self.is_named_in(text) => text.into(),
             Ok(json) => self.raw(json, 0, hidden),
-            Err(_) => HIDDEN.into(),
+            Err(_) => {
+                // The value is taken to be among the words that follow its name.
+                let words: Vec<_> = text
+                    .split(|it: char| it.is_whitespace() || "=:&;,<>\"'".contains(it))
+                    .filter(|word| !word.is_empty())
+                    .collect();
+                let following = words
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, word)| self.is_named_in(word))
+                    .flat_map(|(at, _)| words[at + 1..].iter().take(4));
+                hidden.extend(following.map(|word| word.to_string()));
+                HIDDEN.into()
+            }
         }
     }
 
@@ -128,7 +141,9 @@ impl Mask {
                 if !self.names(name) {
                     return format!("{}:{}", json!(name), self.raw(value, depth + 1, hidden));
                 }
+                // As it is written, for a number's sake, and as it reads.
                 hidden.insert(value.get().trim_matches('"').into());
+                learn(&serde_json::from_str(value.get()).unwrap_or_default(), hidden);
                 format!("{}:{}", json!(name), json!(HIDDEN))
             };
             format!("{{{}}}", members.iter().map(member).collect::<Vec<_>>().join(","))
@@ -153,15 +168,24 @@ impl Mask {
 
 fn conceal(value: &mut Value, hidden: &mut BTreeSet<String>) {
     if !value.is_null() {
-        let text = value.as_str().map_or_else(|| value.to_string(), Into::into);
-        hidden.insert(text);
+        learn(value, hidden);
         *value = HIDDEN.into();
+    }
+}
+
+fn learn(value: &Value, hidden: &mut BTreeSet<String>) {
+    match value {
+        Value::String(text) => _ = hidden.insert(text.clone()),
+        Value::Number(number) => _ = hidden.insert(number.to_string()),
+        Value::Array(items) => items.iter().for_each(|item| learn(item, hidden)),
+        Value::Object(members) => members.values().for_each(|member| learn(member, hidden)),
+        Value::Null | Value::Bool(_) => {}
     }
 }
 
 fn scrub(value: &mut Value, in_text: bool, hidden: &[String]) {
     match value {
-        Value::String(text) if in_text => {
+        Value::String(text) if in_text || text.contains("://") => {
             let decoded = percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
             let found: Vec<_> =
                 hidden.iter().filter(|secret| text.contains(*secret) || decoded.contains(*secret)).collect();
@@ -199,13 +223,16 @@ mod tests {
             "action": { "url": "https://psp/refund/4111%201111", "args": [["left.card", "4111 1111"], ["key.no", "5"]] },
             "error": "4111 1111 is blocked",
             "payload": r#"{"n":12345678901234567890.10,"who":[{"c\u0061rd":5500}],"inner":"{\"card\":\"3400\"}"}"#,
-            "other": { "payload": "card=3782" },
+            "other": { "payload": "card=3782", "key": "3782" },
+            "nested": { "payload": r#"{"card":["6011","M\u00fcller"]}"#, "error": "6011, Müller", "try": "http://psp/6011" },
             CONTEXT: {},
         });
         Mask::new(["card", "id"]).apply(&mut reply);
         let text = reply.to_string();
         assert!(
-            ["4111", "5500", "3400", "3782", CONTEXT].iter().all(|secret| !text.contains(secret)),
+            ["4111", "5500", "3400", "3782", "6011", "Müller", CONTEXT]
+                .iter()
+                .all(|secret| !text.contains(secret)),
             "{text}"
         );
         assert!(

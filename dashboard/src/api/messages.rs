@@ -4,7 +4,7 @@ use evenkeel_consumer::{DeadLetterFilter, DeadLetters, Progress, State};
 use evenkeel_ops::{Act, Role};
 use evenkeel_outbox::{Filter, Messages, Status};
 use evenkeel_store::{Error, Result};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::masked_errors as masked;
 use crate::{
@@ -162,9 +162,8 @@ pub(crate) async fn statuses(call: Call) -> Result<Value> {
 }
 
 pub(crate) async fn failures(Call { dashboard, .. }: Call) -> Result<Value> {
-    let shown = |groups: Vec<_>| groups.into_iter().map(|(group, _)| group).collect::<Vec<_>>();
-    let relay = shown(masked::groups(&dashboard, false).await?);
-    Ok(json!({ "relay": relay, "consumers": shown(masked::groups(&dashboard, true).await?) }))
+    let relay = masked::groups(&dashboard, false).await?;
+    Ok(json!({ "relay": relay, "consumers": masked::groups(&dashboard, true).await? }))
 }
 
 /// A message from another service's outbox is known only to the consumers here, and has no `status`.
@@ -178,21 +177,14 @@ pub(crate) async fn follow(call: Call) -> Result<Value> {
         (Some(message), _) => {
             let (mut journey, contents) = (json!(message), messages.contents(message).await?);
             if let Some(record) = contents.iter().next() {
-                journey["headers"] = record
-                    .headers
-                    .and_then(|text| serde_json::from_str(text).ok())
-                    .filter(Value::is_object)
-                    .into();
+                journey["headers"] = masked::headers(&record);
                 show_payload(record.payload, &call, &mut journey);
             }
             journey
         }
         (None, Some(letter)) => {
             let received = DeadLetters::new(&call.dashboard.consumers).message(letter).await?;
-            let headers: Map<_, _> = received
-                .headers()
-                .map(|(name, value)| (name.into(), json!(value.map(String::from_utf8_lossy))))
-                .collect();
+            let headers = masked::received_headers(&received);
             let mut journey = json!({ "id": id, "topic": letter.topic, "key": letter.key, "created_at": letter.created_at, "headers": headers });
             show_payload(received.payload(), &call, &mut journey);
             journey
@@ -210,6 +202,10 @@ pub(crate) async fn follow(call: Call) -> Result<Value> {
 
 fn show_payload(payload: Option<&[u8]>, call: &Call, journey: &mut Value) {
     journey["payload_bytes"] = json!(payload.map(<[u8]>::len));
+    // Also of a payload that is not shown, the masked values must be known.
+    if call.dashboard.mask.is_on() {
+        journey[crate::mask::CONTEXT] = call.dashboard.mask.context(Value::Null, payload);
+    }
     match payload.filter(|bytes| bytes.len() <= PAYLOAD_BYTES).map(|bytes| (bytes, str::from_utf8(bytes))) {
         Some((_, Ok(text))) => journey["payload"] = text.into(),
         // No field could be found in it and hidden.
