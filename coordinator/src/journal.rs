@@ -62,7 +62,7 @@ pub(crate) struct Written {
 pub(crate) enum Batched {
     /// The record as it now stands, unless the change was dropped.
     Done(Option<Record>),
-    /// Something in the batch has to wait, so each caller must [`commit`] its own.
+    /// A start in the batch has to wait, so each caller must [`commit`] its own.
     Returned(Change),
 }
 
@@ -72,7 +72,14 @@ pub(crate) async fn commit_batch(database: &Database, changes: Vec<Change>) -> R
     let is_hasty = database.dialect() != Dialect::Sqlite && changes.iter().any(|it| it.creates.is_some());
     match attempt(database, &changes, is_hasty).await {
         Err(error) if error.cause() == Cause::Contention => {
-            Ok(changes.into_iter().map(Batched::Returned).collect())
+            let is_start: Vec<_> = changes.iter().map(|it| it.creates.is_some()).collect();
+            let (starts, others): (Vec<_>, Vec<_>) = changes.into_iter().partition(|it| it.creates.is_some());
+            let mut others = commit(database, others).await?.into_iter().map(Batched::Done);
+            let mut starts = starts.into_iter().map(Batched::Returned);
+            Ok(is_start
+                .into_iter()
+                .filter_map(|is_start| if is_start { starts.next() } else { others.next() })
+                .collect())
         }
         written => Ok(conclude(changes, written?).into_iter().map(Batched::Done).collect()),
     }
