@@ -29,6 +29,8 @@ CREATE TABLE IF NOT EXISTS evenkeel_runs (
 CREATE TABLE IF NOT EXISTS evenkeel_discrepancies (
     id         BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
     key_hash   BIGINT NOT NULL,
+    -- Hashes: of the job and the status, and of the columns of evenkeel_shelves.
+    bay        BIGINT NOT NULL,
     shelf      BIGINT NOT NULL,
     -- Raised whenever the evidence changes.
     version    BIGINT NOT NULL,
@@ -50,7 +52,7 @@ CREATE TABLE IF NOT EXISTS evenkeel_discrepancies (
     record_key LONGTEXT NOT NULL,
     evidence   LONGTEXT NOT NULL,
     INDEX by_key (key_hash),
-    INDEX by_status (job, status, shelf, id),
+    INDEX by_status (bay, shelf, id),
     INDEX by_assignee (assignee, id)
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 
@@ -66,7 +68,8 @@ CREATE TABLE IF NOT EXISTS evenkeel_shelves (
     items    BIGINT NOT NULL,
     -- No id on it is outside these.
     oldest   BIGINT NOT NULL,
-    newest   BIGINT NOT NULL
+    newest   BIGINT NOT NULL,
+    INDEX by_newest (newest, shelf)
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 
 -- The discrepancies' timelines.

@@ -29,6 +29,8 @@ CREATE INDEX evenkeel_runs_by_period ON evenkeel_runs (job, period, id);
 CREATE TABLE evenkeel_discrepancies (
     id         INTEGER PRIMARY KEY AUTOINCREMENT,
     key_hash   INTEGER NOT NULL,
+    -- Hashes: of the job and the status, and of the columns of evenkeel_shelves.
+    bay        INTEGER NOT NULL,
     shelf      INTEGER NOT NULL,
     -- Raised whenever the evidence changes.
     version    INTEGER NOT NULL,
@@ -51,7 +53,7 @@ CREATE TABLE evenkeel_discrepancies (
     evidence   TEXT NOT NULL
 );
 CREATE INDEX evenkeel_discrepancies_by_key ON evenkeel_discrepancies (key_hash);
-CREATE INDEX evenkeel_discrepancies_by_status ON evenkeel_discrepancies (job, status, shelf, id);
+CREATE INDEX evenkeel_discrepancies_by_status ON evenkeel_discrepancies (bay, shelf, id);
 CREATE INDEX evenkeel_discrepancies_by_assignee ON evenkeel_discrepancies (assignee, id) WHERE assignee IS NOT NULL;
 
 -- A shelf has the discrepancies that agree in these columns, and its number is a hash of them.
@@ -68,6 +70,7 @@ CREATE TABLE evenkeel_shelves (
     oldest   INTEGER NOT NULL,
     newest   INTEGER NOT NULL
 );
+CREATE INDEX evenkeel_shelves_by_newest ON evenkeel_shelves (newest, shelf);
 
 -- The discrepancies' timelines.
 CREATE TABLE evenkeel_events (

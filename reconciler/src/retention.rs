@@ -2,7 +2,11 @@
 
 use evenkeel_store::{Error, Result, Value, sql};
 
-use crate::{Remedy, book::Book, worker::Worker};
+use crate::{
+    DiscrepancyStatus as D, Remedy,
+    book::{Book, shelves::bays},
+    worker::Worker,
+};
 
 impl Worker {
     pub(crate) async fn prune(&self) -> Result<()> {
@@ -17,26 +21,27 @@ impl Worker {
             return Ok(());
         }
         // A job without periods would find an accepted difference again, and repair it again.
-        let settled = match self.job.is_periodic() {
-            true => "status IN ('resolved', 'ignored')",
-            false => "status = 'resolved'
-                      AND NOT EXISTS (SELECT 1 FROM evenkeel_compensations c WHERE c.discrepancy = d.id AND c.unconfirmed = 1)",
+        let (settled, unless): (&[D], _) = match self.job.is_periodic() {
+            true => (&[D::Resolved, D::Ignored], "c.status = 'running'"),
+            false => (&[D::Resolved], "(c.status = 'running' OR c.unconfirmed = 1)"),
         };
         loop {
             let mut book = Book::open(&mut session, &self.name).await?;
             let old = sql(format!(
                 "SELECT id FROM evenkeel_discrepancies d
-                 WHERE job = $1 AND {settled} AND checked_at < {{now + $2}}
+                 WHERE bay = ANY($1) AND checked_at < {{now + $2}}
                    AND NOT EXISTS (SELECT 1 FROM evenkeel_events e WHERE e.discrepancy = d.id AND e.at >= {{now + $2}})
-                   AND NOT EXISTS (SELECT 1 FROM evenkeel_compensations c WHERE c.discrepancy = d.id AND c.status = 'running')
+                   AND NOT EXISTS (SELECT 1 FROM evenkeel_compensations c WHERE c.discrepancy = d.id AND {unless})
                  LIMIT 2000"
             ));
-            let ids: Vec<i64> = old.bind(&self.name).bind(term()).patient().column(&mut book.tx).await?;
+            let ids: Vec<i64> =
+                old.bind(bays(&self.name, settled)).bind(term()).patient().column(&mut book.tx).await?;
             if ids.is_empty() {
                 sql("DELETE FROM evenkeel_runs WHERE job = $1 AND started_at < {now + $2}
-                       AND id NOT IN (SELECT DISTINCT run FROM evenkeel_discrepancies WHERE job = $1)")
+                       AND id NOT IN (SELECT DISTINCT run FROM evenkeel_discrepancies WHERE bay = ANY($3))")
                 .bind(&self.name)
                 .bind(term())
+                .bind(bays(&self.name, D::ALL))
                 .patient()
                 .execute(&mut book.tx)
                 .await?;

@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Changes, Job,
-    book::{Chore, rows},
+    Changes, DiscrepancyStatus, Job,
+    book::{Chore, rows, shelves::bay},
     job::Reach,
     look,
     rule::Policy,
@@ -95,8 +95,8 @@ impl Worker {
     /// Opens the discrepancies whose wait is over, if they still differ.
     async fn end_grace(&self, item: &Item, changes: &mut Changes, stop: &CancellationToken) -> Result<()> {
         let waiting = |columns: &str| {
-            sql(format!("SELECT {columns} FROM evenkeel_discrepancies WHERE job = $1 AND status = 'waiting'"))
-                .bind(&self.name)
+            sql(format!("SELECT {columns} FROM evenkeel_discrepancies WHERE bay = $1"))
+                .bind(bay(&self.name, DiscrepancyStatus::Waiting))
         };
         let pass = async {
             while !stop.is_cancelled() {

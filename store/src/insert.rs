@@ -190,8 +190,7 @@ impl<'a> Insert<'a> {
 
     /// One array per column, so that one prepared statement serves any number of rows.
     fn arrays(&self, rows: Range<usize>) -> (String, Vec<Value<'a>>) {
-        let (mut cells, mut arrays, mut aliases, mut values) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut cells, mut arrays, mut values) = (Vec::new(), Vec::new(), Vec::new());
         for (column, number) in self.columns.iter().zip(1..) {
             let Value::List(list) = &column.values else {
                 // A subquery, so that a time is parsed once and not for every row.
@@ -200,12 +199,11 @@ impl<'a> Insert<'a> {
                 continue;
             };
             cells.push(column.expression.replace('?', &list[0].postgres_expression(column.name)));
-            arrays.push(format!("${number}"));
-            aliases.push(column.name);
+            arrays.push(format!("unnest(${number}) AS {}", column.name));
             values.push(Value::List(list[rows.clone()].to_vec()));
         }
-        let (cells, arrays, aliases) = (cells.join(", "), arrays.join(", "), aliases.join(", "));
-        (format!("SELECT {cells} FROM unnest({arrays}) AS given ({aliases})"), values)
+        // In FROM, `unnest` would copy each array to a temporary store first.
+        (format!("SELECT {} FROM (SELECT {}) given", cells.join(", "), arrays.join(", ")), values)
     }
 }
 

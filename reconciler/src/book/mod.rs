@@ -4,7 +4,7 @@
 //! changed meanwhile, and what follows from a change (tallies, due work, alerts) commits together with it.
 
 pub(crate) mod rows;
-mod shelves;
+pub(crate) mod shelves;
 pub(crate) mod tally;
 
 use std::{collections::HashMap, time::Duration};

@@ -120,6 +120,7 @@ pub(super) fn write_discrepancies<'a>(rows: &[&'a Discrepancy]) -> Insert<'a> {
     let each = || rows.iter().copied();
     by_id("evenkeel_discrepancies", each().map(|it| it.id).collect())
         .column("key_hash", each().map(|it| it.hash))
+        .column("bay", each().map(|it| super::shelves::bay(&it.job, it.status)))
         .column("shelf", each().map(super::shelves::number))
         .column("version", each().map(|it| it.version))
         .column("run", each().map(|it| it.run))

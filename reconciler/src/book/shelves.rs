@@ -1,18 +1,29 @@
 //! Shelves, which let a page of discrepancies cost the same however rare or common the rows are that it asks for.
 //!
 //! A shelf has the discrepancies that agree in all that people filter by. One index keeps each shelf in the order of
-//! ids, and a small table says which shelves exist. An index for each filter would slow the storing of a large run.
+//! ids, and a small table says which shelves exist. A bay has the shelves of one job and status. Both are numbers,
+//! since an index of text, or one for each filter, would slow the storing of a large run.
 
 use std::collections::HashMap;
 
 use evenkeel_compare::Kind;
 use evenkeel_store::{Insert, Result, Tx, Value, sql};
 use jiff::Timestamp;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::{Discrepancy, DiscrepancyStatus};
 
-/// The number of a discrepancy's shelf. It is stored, so it must never change.
+/// The number of a bay. It is stored, so it must never change.
+pub(crate) fn bay(job: &str, status: DiscrepancyStatus) -> i64 {
+    xxh3_64_with_seed(status.name().as_bytes(), xxh3_64(job.as_bytes())).cast_signed()
+}
+
+/// A job's bays of these statuses, for `bay = ANY($1)`.
+pub(crate) fn bays(job: &str, statuses: &[DiscrepancyStatus]) -> Value<'static> {
+    Value::list(statuses.iter().map(|status| bay(job, *status)))
+}
+
+/// The number of a discrepancy's shelf. It is stored too.
 pub(super) fn number(it: &Discrepancy) -> i64 {
     let period = it.period.as_deref().unwrap_or_default();
     [&it.job, it.status.name(), it.kind.name(), period, &it.stake.currency]

@@ -1,14 +1,14 @@
 //! Finding a page of discrepancies or compensations among millions, through indexes alone.
 
 use evenkeel_compare::Kind;
-use evenkeel_store::{Dialect, Executor, Result, Session, Sql, Value, sql};
+use evenkeel_store::{Dialect, Executor, Result, Session, Sql, Tx, Value, sql};
 use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::Desk;
 use crate::{
     Compensation, CompensationStatus, Discrepancy, DiscrepancyStatus,
-    book::rows,
+    book::{rows, shelves::bay},
     discrepancy::{job_seed, key_hash},
 };
 
@@ -51,18 +51,10 @@ pub struct CompensationFilter {
 
 impl DiscrepancyFilter {
     /// Adds the conditions that shelves and rows have in common.
-    fn narrow<'a>(&'a self, select: Sql<'a>, dialect: Dialect) -> Sql<'a> {
-        // An expression hides a column from the index of statuses, which is never the best one here.
-        let plain = |column| {
-            dialect.pick(
-                format!("{column} || '' = ?"),
-                format!("CONCAT({column}) = ?"),
-                format!("+{column} = ?"),
-            )
-        };
+    fn narrow<'a>(&'a self, select: Sql<'a>) -> Sql<'a> {
         select
-            .and(&plain("job"), self.job.as_ref())
-            .and(&plain("status"), self.status)
+            .and("job = ?", self.job.as_ref())
+            .and("status = ?", self.status)
             .and("kind = ?", self.kind.map(Kind::name))
             .and("period = ?", self.period.as_ref())
             .and("currency = ?", self.currency.as_ref().map(|currency| currency.to_uppercase()))
@@ -80,7 +72,8 @@ impl Desk {
         limit: usize,
     ) -> Result<Vec<Discrepancy>> {
         let mut session = self.database.session().await?;
-        let select = filter.narrow(rows::select_discrepancies(), session.dialect());
+        let assignee = filter.assignee.as_ref().map(|name| name.trim().to_lowercase());
+        let select = filter.narrow(rows::select_discrepancies());
         let mut found = if let Some(key) = &filter.key {
             let jobs = self.jobs().await?;
             let hashes = jobs.iter().map(|job| key_hash(job_seed(job), key)).chain([0]);
@@ -88,18 +81,18 @@ impl Desk {
             let select = select.and("key_hash = ANY(?)", Some(Value::list(hashes)));
             let mut found = rows::discrepancies(select, &mut session).await?;
             found.retain(|it| {
-                before.is_none_or(|before| it.id < before)
-                    && (filter.assignee.is_none() || filter.assignee == it.assignee)
+                before.is_none_or(|before| it.id < before) && (assignee.is_none() || assignee == it.assignee)
             });
             found
         } else if filter.assignee.is_some() || *filter == DiscrepancyFilter::default() {
-            let select = select.and("assignee = ?", filter.assignee.as_ref()).and("id < ?", before);
+            let select = select.and("assignee = ?", assignee).and("id < ?", before);
             rows::discrepancies(select.push(&format!("ORDER BY id DESC LIMIT {limit}")), &mut session).await?
         } else {
             let mut page = Page { table: "evenkeel_discrepancies", before, limit, ids: Vec::new() };
-            page.fill_from_shelves(filter, &mut session).await?;
-            drop(session);
-            self.discrepancies_by_id(&page.ids).await?
+            let mut tx = snapshot(&mut session).await?;
+            page.fill_from_shelves(filter, &mut tx).await?;
+            let found = rows::discrepancies(page.rows(rows::select_discrepancies()), &mut tx).await?;
+            tx.rollback().await.map(|()| found)?
         };
         found.sort_by_key(|it| -it.id);
         found.truncate(limit);
@@ -115,22 +108,35 @@ impl Desk {
     ) -> Result<Vec<Compensation>> {
         let (jobs, mut session) = (self.jobs().await?, self.database.session().await?);
         let mut page = Page { table: "evenkeel_compensations", before, limit, ids: Vec::new() };
+        let mut tx = snapshot(&mut session).await?;
         let statuses =
             || CompensationStatus::ALL.iter().filter(|it| filter.status.is_none_or(|only| only == **it));
         for job in jobs.iter().filter(|it| filter.job.as_ref().is_none_or(|only| only == *it)) {
             for status in statuses() {
                 let run = [("job", job.into()), ("status", status.name().into())];
-                let (select, order) = page.select(run, session.dialect());
+                let (select, order) = page.select(run, tx.dialect());
                 let quoted = filter.awaiting.as_ref().map(|name| format!("\"{name}\""));
                 let select = select
                     .and("(proposer IS NULL OR proposer <> ?)", filter.awaiting.as_ref())
                     .and("REPLACE(approvers, ?, '') = approvers", quoted);
-                page.add(select.push(&order).column(&mut session).await?);
+                page.add(select.push(&order).column(&mut tx).await?);
             }
         }
-        drop(session);
-        self.compensations_by_id(&page.ids).await
+        let found =
+            rows::compensations(page.rows(rows::select_compensations()).push("ORDER BY id DESC"), &mut tx)
+                .await?;
+        tx.rollback().await.map(|()| found)
     }
+}
+
+/// A page takes many statements, between which a row could move from a run that is still to be read to one that was.
+async fn snapshot(session: &mut Session) -> Result<Tx<'_>> {
+    let begin = session.dialect().pick(
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+        "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION READ ONLY",
+        "BEGIN",
+    );
+    session.begin_with(begin.into()).await
 }
 
 /// The newest ids so far, gathered from the ends of runs in a table's index `by_status`.
@@ -162,6 +168,10 @@ impl Page {
         (select, format!("ORDER BY {first} id DESC LIMIT {limit}"))
     }
 
+    fn rows<'a>(&self, select: Sql<'a>) -> Sql<'a> {
+        select.and("id = ANY(?)", Some(Value::list(self.ids.iter().copied().chain([0]))))
+    }
+
     fn add(&mut self, ids: Vec<i64>) {
         self.ids.extend(ids);
         self.ids.sort_unstable_by_key(|id| -id);
@@ -169,26 +179,27 @@ impl Page {
         self.ids.truncate(self.limit);
     }
 
-    async fn fill_from_shelves(&mut self, filter: &DiscrepancyFilter, session: &mut Session) -> Result<()> {
-        let dialect = session.dialect();
+    async fn fill_from_shelves(&mut self, filter: &DiscrepancyFilter, tx: &mut Tx<'_>) -> Result<()> {
+        let dialect = tx.dialect();
         let all = sql("SELECT newest, shelf, job, status FROM evenkeel_shelves WHERE TRUE");
-        let (matching, mut passed) =
-            (filter.narrow(all, dialect).and("oldest < ?", self.before), (i64::MAX, 0));
+        let (matching, mut passed) = (filter.narrow(all).and("oldest < ?", self.before), (i64::MAX, 0));
         loop {
             let next = format!(
                 "AND (newest, shelf) < ({}, {}) ORDER BY newest DESC, shelf DESC LIMIT {SHELVES}",
                 passed.0, passed.1
             );
-            let shelves = matching.clone().push(&next).rows(session).await?;
+            let shelves = matching.clone().push(&next).rows(tx).await?;
             for shelf in &shelves {
                 passed = (shelf.get(0)?, shelf.get(1)?);
                 if self.ids.len() == self.limit && self.ids.last().is_none_or(|oldest| passed.0 < *oldest) {
                     return Ok(());
                 }
-                let (job, status): (String, String) = (shelf.get(2)?, shelf.get(3)?);
-                let run = [("job", job.into()), ("status", status.into()), ("shelf", passed.1.into())];
+                let run = [
+                    ("bay", bay(&shelf.get::<String>(2)?, shelf.get(3)?).into()),
+                    ("shelf", passed.1.into()),
+                ];
                 let (select, order) = self.select(run, dialect);
-                self.add(select.push(&order).column(session).await?);
+                self.add(select.push(&order).column(tx).await?);
             }
             if shelves.len() < SHELVES {
                 return Ok(());

@@ -8,6 +8,8 @@ use std::collections::HashMap;
 
 use evenkeel_compare::{Hand, Kind, Layout};
 use evenkeel_store::{Result, Value};
+use futures_util::future::try_join;
+use jiff::Timestamp;
 
 use super::{Change, spool::Entry};
 use crate::{
@@ -41,6 +43,8 @@ pub(super) struct Merge<'a> {
     pub preview: Vec<Change>,
     /// The last discrepancy that was looked at, for a run of one key.
     pub last: Option<(i64, Key)>,
+    /// The cases of the last entries, which are written while the next are worked out.
+    pub unsaved: Vec<Case>,
 }
 
 impl Merge<'_> {
@@ -66,16 +70,38 @@ impl Merge<'_> {
         let mut hashes: Vec<_> = entries.iter().map(|(hash, _)| *hash).collect();
         hashes.dedup();
         let stored = if self.any_stored { self.load(book, hashes).await? } else { Vec::new() };
+        let (mut earlier, job, now) = (std::mem::take(&mut self.unsaved), book.job, book.now);
+        let ((), cases) = try_join(book.save(&mut earlier), self.decide(stored, entries, job, now)).await?;
+        if self.dry_run {
+            cases.iter().for_each(|case| self.foresee(book, case));
+        } else {
+            self.unsaved = cases;
+        }
+        Ok(())
+    }
+
+    async fn decide(
+        &mut self,
+        stored: Vec<Case>,
+        entries: &[(i64, Option<Entry<'_>>)],
+        job: &str,
+        now: Timestamp,
+    ) -> Result<Vec<Case>> {
         let mut stored: HashMap<_, _> =
             stored.into_iter().map(|case| (case.discrepancy.key.clone(), case)).collect();
 
         let (mut cases, mut known) = (Vec::with_capacity(entries.len()), Vec::new());
-        for (hash, entry) in entries.iter().filter_map(|(hash, entry)| Some((*hash, (*entry)?))) {
+        let found = entries.iter().filter_map(|(hash, entry)| Some((*hash, (*entry)?)));
+        for (at, (hash, entry)) in found.enumerate() {
+            // The write of the earlier cases shares this task, and takes several turns to be sent.
+            if at % 256 == 0 {
+                tokio::task::yield_now().await;
+            }
             let (key, finding) = (Key::written(entry.key.into()), self.finding(entry)?);
             self.last = (entries.len() == 1).then(|| (hash, key.clone()));
             match stored.remove(&key) {
                 Some(case) => known.push((case, finding)),
-                None => cases.extend(Case::found(book.job, key, hash, finding, self.look, book.now)),
+                None => cases.extend(Case::found(job, key, hash, finding, self.look, now)),
             }
         }
         if self.trusts_absence && entries.iter().any(|(_, entry)| entry.is_none()) {
@@ -111,11 +137,7 @@ impl Merge<'_> {
                 self.automatic.push(case.discrepancy.hash);
             }
         }
-        if self.dry_run {
-            cases.iter().for_each(|case| self.foresee(book, case));
-            return Ok(());
-        }
-        book.save(&mut cases).await
+        Ok(cases)
     }
 
     fn finding(&self, entry: Entry<'_>) -> Result<Finding> {

@@ -188,12 +188,16 @@ impl Worker {
             return Ok(changes);
         }
         let open = sql(format!(
-            "SELECT id FROM evenkeel_discrepancies WHERE job = $1 AND status = 'open' AND period <> $2 ORDER BY id DESC LIMIT {SWEEP}"
+            "SELECT id FROM evenkeel_discrepancies WHERE bay = $1 AND period <> $2 ORDER BY id DESC LIMIT {SWEEP}"
         ));
         let mut session = self.database.session().await?;
         let other_period = sql("SELECT 1 FROM evenkeel_runs WHERE job = $1 AND period <> $2 LIMIT 1");
         if other_period.bind(&self.name).bind(run.period.as_ref()).optional(&mut session).await?.is_some() {
-            let ids = open.bind(&self.name).bind(run.period.as_ref()).column(&mut session).await?;
+            let ids = open
+                .bind(crate::book::shelves::bay(&self.name, crate::DiscrepancyStatus::Open))
+                .bind(run.period.as_ref())
+                .column(&mut session)
+                .await?;
             drop(session);
             for ids in ids.chunks(look::KEYS) {
                 changes += self.review(ids, true).await?;

@@ -12,7 +12,8 @@ use super::{
     spool::{Entry, Spool},
 };
 use crate::{
-    Evidence, Job, Period, Stake,
+    DiscrepancyStatus as D, Evidence, Job, Period, Stake,
+    book::shelves::bays,
     discrepancy::{job_seed, key_hash},
     job::Reach,
     look,
@@ -96,19 +97,21 @@ impl Worker {
     async fn mark_stored(&self, order: &Order, spool: &mut Spool) -> Result<()> {
         let mut session = self.database.session().await?;
         let period = order.period.as_ref().map(|period| period.name.as_str());
-        let stored = |statuses: &str| {
-            sql(format!("SELECT key_hash FROM evenkeel_discrepancies WHERE status IN ({statuses})"))
-                .and("job = ?", Some(&self.name))
+        let stored = |statuses: &[D]| {
+            sql("SELECT key_hash FROM evenkeel_discrepancies WHERE bay = ANY($1)")
+                .bind(bays(&self.name, statuses))
                 .and("period = ?", period.filter(|_| self.job.keys_recur))
                 .patient()
         };
-        stored("'waiting', 'open', 'ignored'").for_each(&mut session, |row| spool.mark(row.get(0)?)).await?;
+        stored(&[D::Waiting, D::Open, D::Ignored])
+            .for_each(&mut session, |row| spool.mark(row.get(0)?))
+            .await?;
         // A row that was matched with another period's may be gone from a corrected bill.
         if let Some(period) = period.filter(|_| self.job.is_sliced())
             && super::latest(&self.name, period, &mut session).await?.is_some()
         {
             let with_a_row_here =
-                stored("'resolved'").and("evidence LIKE ?", Some(format!("%\"period\":\"{period}\"%")));
+                stored(&[D::Resolved]).and("evidence LIKE ?", Some(format!("%\"period\":\"{period}\"%")));
             with_a_row_here.for_each(&mut session, |row| spool.mark(row.get(0)?)).await?;
         }
         Ok(())

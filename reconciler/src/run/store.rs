@@ -8,7 +8,13 @@ use evenkeel_store::{Lease, Result, Row, Value, sql};
 use jiff::Timestamp;
 
 use super::{Order, Report, Run, RunStatus, is_settled, merge::Merge, read::Reading};
-use crate::{Discrepancy, book::Book, case::Look, job::Drift, worker::Worker};
+use crate::{
+    Discrepancy, DiscrepancyStatus,
+    book::{Book, shelves::bay},
+    case::Look,
+    job::Drift,
+    worker::Worker,
+};
 
 const SHEAF_BYTES: usize = 2 << 20;
 /// The keys in one statement.
@@ -38,7 +44,7 @@ impl Worker {
         if expected.is_some() && other.bind(&self.name).bind(period).optional(&mut book.tx).await?.is_none() {
             expected = None;
         }
-        let any_stored = sql("SELECT 1 FROM evenkeel_discrepancies WHERE job = $1 LIMIT 1").bind(&self.name);
+        let any_stored = sql("SELECT 1 FROM evenkeel_shelves WHERE job = $1 LIMIT 1").bind(&self.name);
         let mut merge = Merge {
             job: &self.job,
             layout: &layout,
@@ -53,6 +59,7 @@ impl Worker {
             automatic: Vec::new(),
             preview: Vec::new(),
             last: None,
+            unsaved: Vec::new(),
         };
         while let Some(sheaf) = spool.take(SHEAF_BYTES)? {
             let entries = sheaf.entries()?;
@@ -63,6 +70,7 @@ impl Worker {
                 merge.take(&mut book, some).await?;
             }
         }
+        book.save(&mut std::mem::take(&mut merge.unsaved)).await?;
 
         let verdict = self.job.breaker.judge(&merge.drift, &summary).filter(|_| order.key.is_none());
         let breaker = verdict.or(merge.hold.take()).filter(|_| merge.drift.count > 0);
@@ -117,12 +125,15 @@ impl Worker {
 
     /// Leaves only the grace period to the discrepancies that have waited for this period.
     async fn release(&self, period: &str, book: &mut Book<'_>) -> Result<()> {
-        let waiting = sql(
-            "SELECT id FROM evenkeel_discrepancies WHERE job = $1 AND status = 'waiting' AND awaits = $2",
-        );
+        let waiting = sql("SELECT id FROM evenkeel_discrepancies WHERE bay = $1 AND awaits = $2");
         let mut ids = Vec::new();
         let note = |row: Row| row.get::<i64>(0).map(|id| ids.push(id));
-        waiting.bind(&self.name).bind(period).patient().for_each(&mut book.tx, note).await?;
+        waiting
+            .bind(bay(&self.name, DiscrepancyStatus::Waiting))
+            .bind(period)
+            .patient()
+            .for_each(&mut book.tx, note)
+            .await?;
         for ids in ids.chunks(KEYS) {
             let mut cases = book.cases(ids).await?;
             cases.iter_mut().for_each(|case| case.stop_awaiting(self.job.grace));
