@@ -10,6 +10,11 @@ use anyhow::{Context, Result, bail};
 use crate::Run;
 use crate::command::IS_ROOT;
 
+/// SQLite's shell.
+pub fn sqlite3() -> Result<PathBuf> {
+    Program::any("sqlite3").apt(&["sqlite3"]).conda("sqlite").locate()
+}
+
 /// Installs the compiler and the headers that the Kafka client is built with, if they are missing.
 pub fn build_prerequisites() -> Result<()> {
     let tools = ["make", "c++"].iter().all(|tool| Program::any(tool).find().is_some());

@@ -38,6 +38,7 @@ mod commands;
 mod compare;
 mod coordinate;
 mod dashboard;
+mod debezium;
 mod delivery;
 mod durability;
 mod enqueue;

@@ -14,6 +14,11 @@ pub use db::{Db, Server};
 pub use process::{Process, evenkeel};
 pub use topic::{Seen, Topic};
 
+/// The repository's root.
+pub fn repository() -> std::path::PathBuf {
+    concat!(env!("CARGO_MANIFEST_DIR"), "/..").into()
+}
+
 /// A name that no other test has.
 pub fn unique(prefix: &str) -> String {
     format!("{prefix}_{:012x}", fastrand::u64(..1 << 48))

@@ -48,7 +48,7 @@ impl Relay {
 
     pub(super) async fn start(self, testbed: &mut Testbed, url: &str) -> Result<Running> {
         Ok(match self {
-            Self::Debezium(_) => testbed.debezium()?.resume().map(|()| Running::Debezium)?,
+            Self::Debezium(_) => testbed.debezium()?.0.resume().map(|()| Running::Debezium)?,
             Self::Command => {
                 Running::Command(program::start("relay", url, &testbed.kafka.brokers(), "")?.into())
             }
@@ -66,7 +66,7 @@ impl Running {
     /// The relay's own process if it has one, or an error if it has ended.
     pub(super) fn process(&mut self, testbed: &mut Testbed) -> Result<Option<u32>> {
         match self {
-            Self::Debezium => testbed.debezium()?.worker.ensure_running().map(Some),
+            Self::Debezium => testbed.debezium()?.0.worker.ensure_running().map(Some),
             Self::Command(daemon) => daemon.ensure_running().map(Some),
             Self::Library(..) => Ok(None),
         }

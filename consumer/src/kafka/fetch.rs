@@ -157,8 +157,11 @@ fn receive(record: &BorrowedMessage<'_>) -> Received {
     let topic = record.topic();
     // Without a `ce_source`, an id is trusted only within its topic.
     let (source, id) = match (header(wire::SOURCE), header(wire::ID), header("id")) {
-        (Some(source), Some(id), _) => (source.to_vec(), id.to_vec()),
-        (None, Some(id), _) | (_, None, Some(id)) => (format!("topic:{topic}").into(), id.to_vec()),
+        // An event from Debezium's table has its UUID in both, and must count as the same whoever has sent it.
+        (Some(source), Some(id), theirs) if theirs != Some(id) || !is_uuid(id) => {
+            (source.to_vec(), id.to_vec())
+        }
+        (_, Some(id), _) | (_, None, Some(id)) => (format!("topic:{topic}").into(), id.to_vec()),
         // A topic that is created anew repeats its offsets, but not with the same timestamps.
         (_, None, None) => (
             format!("kafka:{}", stamp.unwrap_or_default()).into(),
@@ -168,4 +171,8 @@ fn receive(record: &BorrowedMessage<'_>) -> Received {
     let parts =
         Record { topic, key: record.key(), payload: record.payload(), created_at: time, ..Record::default() };
     Received::new(&parts, &source, &id, headers)
+}
+
+fn is_uuid(id: &[u8]) -> bool {
+    id.split(|byte| *byte == b'-').map(<[u8]>::len).eq([8, 4, 4, 4, 12])
 }
