@@ -6,6 +6,7 @@ mod config;
 mod dead_letters;
 mod demo;
 mod doctor;
+mod help;
 mod ids;
 mod messages;
 mod migrate;
@@ -23,7 +24,7 @@ mod users;
 use std::{io, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{FromArgMatches, Parser, Subcommand};
 use output::Format;
 use services::Parts;
 use settings::Settings;
@@ -116,6 +117,11 @@ enum Command {
     Audit(audit::Command),
     /// Prints new ids, one a line
     Id(ids::Args),
+    /// Prints a script that completes commands and flags in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
@@ -133,6 +139,7 @@ async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
         Command::Users(command) => users::run(command, settings()?).await?,
         Command::Audit(command) => audit::run(command, settings()?).await?,
         Command::Id(args) => ids::run(args, settings()?).await?,
+        Command::Completions { shell } => help::print_completions(shell)?,
         Command::Migrate(args) => migrate::run(args, settings()?).await?,
         Command::Relay(args) => services::run(Parts::Relay, args, settings()?).await?,
         Command::Consume { name, args } => services::run(Parts::Consumers(name), args, settings()?).await?,
@@ -156,7 +163,7 @@ fn start_logging(command: &Command) {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
     start_logging(&cli.command);
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(run(cli));

@@ -83,3 +83,24 @@ fn bad_settings_are_named_and_their_secrets_are_not() {
     }
     Folder::new().refuses("--database-url oracle://app:hunter2@db status", "starts with postgres://");
 }
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let (status, script, _) = Folder::with_config("it reads no settings").run("completions bash");
+    assert_eq!(status, 0);
+    let folder = Folder::new();
+    let ask = "COMP_WORDS=(evenkeel reconcile --dry) COMP_CWORD=2; _evenkeel evenkeel --dry reconcile; echo $COMPREPLY";
+    fs::write(folder.0.path().join("script"), script + ask).unwrap();
+    let output = Command::new("bash").arg(folder.0.path().join("script")).output().unwrap();
+    assert_eq!(output.stdout, b"--dry-run\n");
+    assert!(folder.run("reconcile --help").1.contains("evenkeel reconcile payments --dry-run"));
+}
+
+#[test]
+fn flags_may_spell_a_field_in_different_case() {
+    let folder = Folder::new();
+    fs::write(folder.0.path().join("a.csv"), "id,amount\n1,1.00\n").unwrap();
+    fs::write(folder.0.path().join("b.csv"), "id,amount\n1,1.01\n").unwrap();
+    let diff = "diff a.csv b.csv --key id --field Amount:decimal";
+    assert_eq!((folder.run(diff).0, folder.run(&format!("{diff} --tolerance amount=0.01")).0), (1, 0));
+}
