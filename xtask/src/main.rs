@@ -1,5 +1,7 @@
 //! `cargo xtask`: runs the tests and the benchmarks against real servers.
 
+mod features;
+
 use std::any::Any;
 use std::process::{Command, ExitCode};
 use std::{env, thread};
@@ -11,6 +13,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
 
   test [ARGS]     Start the servers and run `cargo test --workspace ARGS`
   bench [ARGS]    Build for release and run a benchmark; `bench --help` lists them
+  features        Check that the crates build with each database alone
   servers         Start the servers, print the variables that name them, and wait
   prerequisites   Install what the build needs";
 
@@ -19,6 +22,7 @@ fn main() -> Result<ExitCode> {
     match arguments.split_first().map(|(command, rest)| (command.as_str(), rest)) {
         Some(("test", rest)) => test(rest),
         Some(("bench", rest)) => bench(rest),
+        Some(("features", [])) => features::check().map(|()| ExitCode::SUCCESS),
         Some(("servers", [])) => serve(),
         Some(("prerequisites", [])) => install::build_prerequisites().map(|()| ExitCode::SUCCESS),
         _ => bail!(USAGE),
