@@ -1,8 +1,8 @@
-# Run it before each rollout. Change shop_app to the role that the services use.
+# Run it before each rollout, under the new version's name. Change shop_app to the role that the services use.
 apiVersion: batch/v1
 kind: Job
 metadata:
-  generateName: evenkeel-migrate-
+  name: evenkeel-migrate-0-1-0
 spec:
   backoffLimit: 3
   ttlSecondsAfterFinished: 86400
