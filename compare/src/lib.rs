@@ -38,6 +38,7 @@
 
 mod comparison;
 mod difference;
+mod differences;
 mod engine;
 mod error;
 mod layout;
@@ -52,8 +53,9 @@ mod summary;
 mod totals;
 mod value;
 
-pub use comparison::{Comparison, Differences};
+pub use comparison::Comparison;
 pub use difference::{Batch, Difference, Found, Hand, Kind, Pair};
+pub use differences::Differences;
 pub use engine::filter::Condition;
 pub use error::{Error, ErrorKind, Result};
 pub use layout::{Layout, Slot};

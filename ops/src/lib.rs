@@ -18,6 +18,7 @@ mod audit;
 pub mod http;
 mod instances;
 mod password;
+mod sign_in;
 mod text;
 mod tokens;
 mod user;

@@ -32,6 +32,7 @@ mod desk;
 mod discrepancy;
 mod evidence;
 mod execute;
+mod grace;
 mod job;
 mod look;
 mod reconciler;

@@ -47,6 +47,7 @@ mod dialect;
 mod driver;
 mod due;
 mod error;
+mod guard;
 mod health;
 pub mod held;
 mod insert;

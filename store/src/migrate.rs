@@ -1,6 +1,6 @@
 //! Creating, upgrading and checking the tables.
 
-use evenkeel_migrations::{GRANTS, GUARD, MIGRATIONS, MYSQL_GRANTS, Migration, POSTGRES_GRANTS};
+use evenkeel_migrations::{GRANTS, MIGRATIONS, MYSQL_GRANTS, Migration, POSTGRES_GRANTS};
 
 use crate::{Cause, Database, Dialect, Error, Executor, Result, Schema, sql};
 
@@ -95,23 +95,6 @@ impl Database {
             }
         }
         Ok(lacking)
-    }
-
-    /// Whether compensations can run their SQL here.
-    pub async fn has_guard(&self) -> Result<bool> {
-        match sql("SELECT 1 FROM evenkeel_applied WHERE 1 = 0").script(&mut self.session().await?).await {
-            Err(error) if error.cause() == Cause::Outage => Err(error),
-            probed => Ok(probed.is_ok()),
-        }
-    }
-
-    /// Creates the one table that compensations need for their SQL, unless it is there. Says whether it did.
-    pub async fn create_guard(&self) -> Result<bool> {
-        if self.has_guard().await? {
-            return Ok(false);
-        }
-        let table = self.dialect().pick(GUARD.postgres, GUARD.mysql, GUARD.sqlite);
-        sql(table).script(&mut self.session().await?).await.map(|()| true)
     }
 
     /// Fails unless the database can be reached and has tables that this release can use.

@@ -49,7 +49,7 @@ impl<'a> Value<'a> {
     }
 
     /// The same value, borrowing its text from this one.
-    pub fn borrowed(&self) -> Value<'_> {
+    pub(crate) fn borrowed(&self) -> Value<'_> {
         match self {
             Self::Text(text) => Value::Text(Cow::Borrowed(text)),
             other => other.clone(),
@@ -95,9 +95,7 @@ impl<'a> Value<'a> {
 
     /// Bytes in hexadecimal after `\x`, as PostgreSQL prints them.
     pub(crate) fn bytes(bytes: &[u8]) -> Value<'static> {
-        let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-        let hex = digits.filter_map(|digit| char::from_digit(digit.into(), 16));
-        Value::Text("\\x".chars().chain(hex).collect())
+        format!("\\x{}", hex::encode(bytes)).into()
     }
 
     /// A UUID in lower case, with its hyphens.

@@ -61,7 +61,7 @@ named! {
 
 impl Phase {
     /// Whether it commits, once that is decided.
-    pub fn commits(self) -> Option<bool> {
+    pub(crate) fn commits(self) -> Option<bool> {
         match self {
             Self::Trying | Self::Held => None,
             Self::Committing | Self::Committed => Some(true),

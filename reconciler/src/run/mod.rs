@@ -4,6 +4,7 @@ pub(crate) mod files;
 mod merge;
 mod read;
 mod record;
+mod refresh;
 mod spool;
 mod store;
 

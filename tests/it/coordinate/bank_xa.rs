@@ -124,7 +124,8 @@ async fn transfers_conserve_the_total(flavor: Flavor) {
             "nothing is prepared on {database}"
         );
     }
-    (postgres.stop(), mysql.stop());
+    postgres.stop();
+    mysql.stop();
     postgres.resume().and(mysql.resume()).unwrap();
     [&banks.east, &banks.west].iter().for_each(|db| db.admin.disconnect());
     expire_claims(&banks.east).await;
