@@ -1,7 +1,7 @@
 //! Choosing messages, in the log and among those that were set aside.
 
 use evenkeel_store::{
-    Dialect, Executor, Result, Sql,
+    Dialect, Result, Session, Sql,
     held::{Selection, Side, State},
     sql,
 };
@@ -84,8 +84,12 @@ impl Filter {
     }
 
     /// A `seq` below which nothing matches, where that saves reading the whole log. Ask once for all pages.
-    pub(crate) async fn lowest_seq(&self, on: &mut impl Executor) -> Result<i64> {
-        let unpassed = matches!(self.status, Some(Status::Pending | Status::Scheduled));
-        if unpassed && self.id.is_none() { log::first_unpassed(on, i64::MAX).await } else { Ok(0) }
+    pub(crate) async fn lowest_seq(&self, session: &mut Session) -> Result<i64> {
+        if self.id.is_some() || !matches!(self.status, Some(Status::Pending | Status::Scheduled)) {
+            return Ok(0);
+        }
+        let mut tx = session.snapshot().await?;
+        let first = log::first_unpassed(&mut tx, i64::MAX).await?;
+        tx.rollback().await.map(|()| first)
     }
 }

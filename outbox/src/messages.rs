@@ -151,18 +151,19 @@ impl Messages {
     /// Counts what is not delivered.
     pub async fn backlog(&self) -> Result<Backlog> {
         let mut session = self.database.session().await?;
-        let first = log::first_unpassed(&mut session, EXACT_COUNT).await?;
+        let mut tx = session.snapshot().await?;
+        let first = log::first_unpassed(&mut tx, EXACT_COUNT).await?;
         let counted = sql(format!(
             "SELECT count(*), min(created_at), max(seq), (SELECT max(seq) FROM evenkeel_outbox)
              FROM (SELECT seq, created_at FROM evenkeel_logged WHERE seq >= $1 AND passed = 0
                    ORDER BY seq LIMIT {EXACT_COUNT}) pending"
         ));
-        let row = counted.bind(first).row(&mut session).await?;
+        let row = counted.bind(first).row(&mut tx).await?;
         let mut backlog = Backlog { pending: row.get(0)?, oldest_pending: row.get(1)?, ..Backlog::default() };
         if backlog.pending == EXACT_COUNT {
             backlog.pending += row.get::<i64>(3)? - row.get::<i64>(2)?;
         }
-        for (_, state, count) in Selection::all(Side::Relay).count(&mut session).await? {
+        for (_, state, count) in Selection::all(Side::Relay).count(&mut tx).await? {
             match Status::of(state) {
                 Status::Scheduled => backlog.scheduled += count,
                 Status::Held => backlog.held += count,
@@ -170,6 +171,6 @@ impl Messages {
                 _ => {}
             }
         }
-        Ok(backlog)
+        tx.rollback().await.map(|()| backlog)
     }
 }

@@ -60,6 +60,7 @@ mod record;
 mod retry;
 mod row;
 mod session;
+mod snapshot;
 mod sql;
 mod url;
 mod value;

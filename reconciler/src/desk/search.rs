@@ -1,7 +1,7 @@
 //! Finding a page of discrepancies or compensations among millions, through indexes alone.
 
 use evenkeel_compare::Kind;
-use evenkeel_store::{Dialect, Executor, Result, Session, Sql, Tx, Value, sql};
+use evenkeel_store::{Dialect, Executor, Result, Sql, Tx, Value, sql};
 use jiff::Timestamp;
 use serde::Deserialize;
 
@@ -89,7 +89,7 @@ impl Desk {
             rows::discrepancies(select.push(&format!("ORDER BY id DESC LIMIT {limit}")), &mut session).await?
         } else {
             let mut page = Page { table: "evenkeel_discrepancies", before, limit, ids: Vec::new() };
-            let mut tx = snapshot(&mut session).await?;
+            let mut tx = session.snapshot().await?;
             page.fill_from_shelves(filter, &mut tx).await?;
             let found = rows::discrepancies(page.rows(rows::select_discrepancies()), &mut tx).await?;
             tx.rollback().await.map(|()| found)?
@@ -108,7 +108,7 @@ impl Desk {
     ) -> Result<Vec<Compensation>> {
         let (jobs, mut session) = (self.jobs().await?, self.database.session().await?);
         let mut page = Page { table: "evenkeel_compensations", before, limit, ids: Vec::new() };
-        let mut tx = snapshot(&mut session).await?;
+        let mut tx = session.snapshot().await?;
         let statuses =
             || CompensationStatus::ALL.iter().filter(|it| filter.status.is_none_or(|only| only == **it));
         for job in jobs.iter().filter(|it| filter.job.as_ref().is_none_or(|only| only == *it)) {
@@ -129,17 +129,8 @@ impl Desk {
     }
 }
 
-/// A page takes many statements, between which a row could move from a run that is still to be read to one that was.
-async fn snapshot(session: &mut Session) -> Result<Tx<'_>> {
-    let begin = session.dialect().pick(
-        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
-        "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION READ ONLY",
-        "BEGIN",
-    );
-    session.begin_with(begin.into()).await
-}
-
-/// The newest ids so far, gathered from the ends of runs in a table's index `by_status`.
+/// The newest ids so far, gathered from the ends of runs in a table's index `by_status`. Fill it from one snapshot,
+/// or a row could move from a run that is still to be read to one that was.
 struct Page {
     table: &'static str,
     before: Option<i64>,
