@@ -92,3 +92,17 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $value }} transactions are stuck, and wait for a person"
+  - name: evenkeel-shards
+    rules:
+      - alert: EvenkeelShardDown
+        expr: max by (job, shard) (evenkeel_shard_up) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "The shard {{ $labels.shard }} cannot be used"
+      - alert: EvenkeelReplicaBehind
+        expr: max by (job, replica) (evenkeel_replica_healthy) == 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.replica }} is past its limit on lag, or its replication is broken"

@@ -6,6 +6,7 @@ mod delivery;
 mod reconcile;
 mod report;
 mod request_path;
+mod shards;
 
 use anyhow::Result;
 use clap::Parser;
@@ -27,6 +28,8 @@ enum Benchmark {
     RequestPath(request_path::Part),
     /// Sagas over HTTP, against dtmrs
     Coordinator(coordinate::Options),
+    /// Routing, merged reads and bucket moves, against one database and no router
+    Shards(shards::Options),
 }
 
 fn main() -> Result<()> {
@@ -37,5 +40,6 @@ fn main() -> Result<()> {
         Benchmark::Compare(options) => compare::run(options),
         Benchmark::RequestPath(part) => request_path::run(part),
         Benchmark::Coordinator(options) => coordinate::run(options),
+        Benchmark::Shards(options) => shards::run(options),
     }
 }

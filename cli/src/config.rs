@@ -8,6 +8,14 @@ use toml::{Table, Value};
 
 /// Reads a file, with each `${NAME}` in a value taken from the environment.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    read_adjusted(path, |_| Ok(()))
+}
+
+/// Like [`read`], with a change to the file's values before they are understood.
+pub(crate) fn read_adjusted<T: DeserializeOwned>(
+    path: &Path,
+    adjust: impl FnOnce(&mut Table) -> Result<()>,
+) -> Result<T> {
     let parse = || {
         let text = fs::read_to_string(path)?;
         // The parser's own report quotes the line, which may hold a password.
@@ -18,6 +26,7 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
         })?;
         let mut settings = Value::Table(table);
         substitute(&mut settings)?;
+        settings.as_table_mut().map(adjust).transpose()?;
         settings.try_into().map_err(|error| anyhow!(explain(&error)))
     };
     parse().with_context(|| format!("cannot use {}", path.display()))

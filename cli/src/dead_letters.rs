@@ -72,7 +72,7 @@ fn filter(owner: Owner, id: Option<String>, matching: Matching, default: &[State
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     let database = settings.checked_database().await?;
-    let (letters, format) = (DeadLetters::new(&database), settings.format);
+    let (letters, format) = (DeadLetters::new(settings.chosen_shard(&database).await?), settings.format);
     let (done, change) = match command {
         Command::List { all, owner, matching, paging } => {
             let filter = filter(owner, None, matching, if all { &DeadLetterFilter::WAITING } else { &[] });

@@ -42,6 +42,10 @@ transactions retry order-7
 users add ada --role approver --password-stdin
 users token ada
 audit list --actor ada --since 7d
+shards status
+shards move 0-63 --to b
+shards rebalance --dry-run
+shards rebalance --drain a --batch 8
 id ulid -n 3
 id snowflake
 completions bash";

@@ -17,6 +17,8 @@ mod reconcile;
 mod selection;
 mod services;
 mod settings;
+mod shard_settings;
+mod shards;
 mod status;
 mod transactions;
 mod users;
@@ -59,6 +61,9 @@ struct Global {
     /// Kafka's brokers [default: none, and delivery is local]
     #[arg(long, global = true, value_name = "HOST:PORT", env = "EVENKEEL_BROKERS")]
     brokers: Option<String>,
+    /// The shard that `messages` and `dead-letters` look into [default: the database]
+    #[arg(long, global = true, value_name = "NAME")]
+    shard: Option<String>,
     /// How results are printed
     #[arg(long, global = true, value_enum, default_value_t = Format::Text)]
     format: Format,
@@ -115,6 +120,9 @@ enum Command {
     /// Looks into what people did
     #[command(subcommand)]
     Audit(audit::Command),
+    /// Shows the bucket map, and moves buckets between shards
+    #[command(subcommand)]
+    Shards(shards::Command),
     /// Prints new ids, one a line
     Id(ids::Args),
     /// Prints a script that completes commands and flags in a shell
@@ -132,6 +140,7 @@ async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
         Command::Demo(args) => return demo::run(args, settings()?).await,
         Command::Reconcile(args) => return reconcile::run(args, settings()?).await,
         Command::Doctor => return doctor::run(settings()?).await,
+        Command::Shards(command) => return shards::run(command, settings()?).await,
         Command::Runs(command) => reconcile::runs::run(command, settings()?).await?,
         Command::Discrepancies(command) => reconcile::discrepancies::run(command, settings()?).await?,
         Command::Compensations(command) => reconcile::compensations::run(command, settings()?).await?,

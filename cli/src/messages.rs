@@ -61,8 +61,11 @@ fn filter(status: Option<Status>, id: Option<String>, matching: Matching) -> Fil
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     let database = settings.checked_database().await?;
-    let (messages, format, by) =
-        (Messages::new(&database), settings.format, users::operator(&database).await?);
+    let (messages, format, by) = (
+        Messages::new(settings.chosen_shard(&database).await?),
+        settings.format,
+        users::operator(&database).await?,
+    );
     let act = |action, filter: &Filter| Act::on_messages(&by, action, filter.id.as_deref(), filter);
     let (done, applies_to, changed, filter) = match command {
         Command::List { status, matching, paging } => {

@@ -28,6 +28,11 @@ pub(crate) async fn run(args: Args, settings: Settings) -> Result<()> {
             migration_script(database.dialect(), database.schema(), grant)
         )?);
     }
+    // Before the database, so that they are migrated even if it is down.
+    let on_shards = match &settings.shards {
+        Some(shards) => shards.migrate(grant).await.map(|steps| shards.iter().zip(steps).collect()),
+        None => Ok(Vec::new()),
+    };
     let applied = database.migrate(grant).await? as u64;
     for target in settings.reconciler(&database)?.sql_targets() {
         match target.create_guard().await {
@@ -37,6 +42,17 @@ pub(crate) async fn run(args: Args, settings: Settings) -> Result<()> {
                 "compensations cannot run on {target} yet ({error}); as its owner, run `evenkeel migrate --database-url URL --grant ROLE`"
             ),
         }
+    }
+    for (shard, applied) in on_shards? {
+        let text = format!(
+            "the shard {} is up to date: {} applied",
+            shard.name(),
+            count(applied as u64, "migration")
+        );
+        settings.format.print(&json!({ "shard": shard.name(), "applied": applied }), text)?;
+    }
+    if settings.is_shard() {
+        return Ok(());
     }
     let text = format!("{database} is up to date: {} applied", count(applied, "migration"));
     settings.format.print(&json!({ "applied": applied }), text)

@@ -1,10 +1,14 @@
 //! The commands that keep running: `relay`, `consume` and `serve`.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail, ensure};
 use axum::Router;
 use evenkeel_consumer::{Consumer, Local};
 use evenkeel_ops::{Instance, Users};
-use evenkeel_store::{Database, Health, Supervisor};
+use evenkeel_outbox::{Publisher, Sharing};
+use evenkeel_shard::{Keeper, Shards};
+use evenkeel_store::{Database, Error, Health, Supervisor};
 use futures_util::{
     FutureExt, StreamExt,
     future::{BoxFuture, select},
@@ -34,9 +38,10 @@ pub(crate) enum Parts {
 }
 
 pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<()> {
-    let stop = stop_on_signal()?;
+    let (stop, settings) = (stop_on_signal()?, Arc::new(settings));
     let (database, kafka) = (settings.database()?, settings.kafka()?);
-    let relay = settings.relay(&database).switch_publisher(args.switch_publisher);
+    let relays =
+        Relays { settings: &settings, database: &database, switch: args.switch_publisher, stop: &stop };
     let (mut consumers, reconciler) = (settings.consumers(&database)?, settings.reconciler(&database)?);
     if let Parts::Consumers(name) = &parts {
         choose(&mut consumers, name.as_deref(), kafka.is_some())?;
@@ -51,19 +56,20 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
     let coordinator = settings.coordinator(&database)?;
     let dashboard = settings.dashboard(reconciler.clone())?.coordinator(coordinator.clone());
     let shutdown = || stop.clone().cancelled_owned();
-    let mut services: Vec<(String, Health, BoxFuture<'_, evenkeel_store::Result<()>>)> = Vec::new();
+    let mut services: Vec<Service> = Vec::new();
     if let Some(kafka) = kafka {
         if matches!(parts, Parts::Relay | Parts::All) {
-            services.push(("relay".into(), relay.health(), relay.run(kafka.publisher(), shutdown()).boxed()));
+            let kafka = kafka.clone();
+            services.extend(relays.start(move || Ok(kafka.clone().publisher()))?);
         }
         for consumer in consumers.into_iter().filter(|_| parts != Parts::Relay) {
-            let name = format!("consumer {}", consumer.name());
+            let name = format!("consumer {}", consumer.group());
             services.push((name, consumer.health(), consumer.run(kafka.clone(), shutdown()).boxed()));
         }
     } else if consumers.is_empty() && parts == Parts::All {
         tracing::info!("no brokers and no consumers are configured, so messages stay in the outbox");
     } else if consumers.is_empty() {
-        let mut supervisor = Supervisor::new("the relay".into(), &database, &relay.health());
+        let mut supervisor = Supervisor::new("the relay".into(), &database, &Health::default());
         let Some(()) = stop.run_until_cancelled(supervisor.start()).await.transpose()? else { return Ok(()) };
         bail!(
             "there is nowhere to publish to: name Kafka's brokers (--brokers, EVENKEEL_BROKERS or [kafka]), \
@@ -71,8 +77,13 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
         );
     } else {
         // With no broker in between, the relay and the consumers are one.
-        let local = consumers.into_iter().try_fold(Local::new(), Local::consumer)?;
-        services.push(("relay".into(), relay.health(), relay.run(local, shutdown()).boxed()));
+        let (settings, database) = (settings.clone(), database.clone());
+        services.extend(relays.start(move || {
+            let consumers =
+                settings.consumers(&database).map_err(|error| Error::Invalid(error.to_string()))?;
+            let local = if settings.shards.is_some() { Local::new().across_shards() } else { Local::new() };
+            consumers.into_iter().try_fold(local, Local::consumer)
+        })?);
     }
 
     if parts == Parts::All {
@@ -81,6 +92,12 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
     }
 
     let healths: Vec<_> = services.iter().map(|(name, health, _)| (name.clone(), health.clone())).collect();
+    let mut keeper = Keeper::new(&database);
+    if !matches!(parts, Parts::Consumers(_)) {
+        keeper = settings.shards.iter().fold(keeper, |keeper, shards| keeper.shards(settings.mover(shards)));
+        keeper =
+            settings.own_node().into_iter().fold(keeper, |keeper, node| keeper.replicas("database", node));
+    }
     let report = tokio::spawn(Instance::report(database.clone(), healths.clone(), shutdown()));
     if let Some(monitoring) = monitoring {
         let mut pages = Router::new();
@@ -97,6 +114,7 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
     }
     let mut running: FuturesUnordered<_> =
         services.into_iter().map(|(_, _, service)| tokio::spawn(service)).collect();
+    running.push(tokio::spawn(keeper.run(shutdown())));
     let mut outcome = Ok(());
     while let Some(ended) = running.next().await {
         // One that is set up wrongly ends them all, each in good order.
@@ -105,6 +123,38 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
     }
     report.await?;
     Ok(outcome?)
+}
+
+type Service = (String, Health, BoxFuture<'static, evenkeel_store::Result<()>>);
+
+struct Relays<'a> {
+    settings: &'a Settings,
+    database: &'a Database,
+    switch: bool,
+    stop: &'a CancellationToken,
+}
+
+impl Relays<'_> {
+    /// One for each shard, and one for the database unless it is among them.
+    fn start<P: Publisher + 'static>(
+        &self,
+        publisher: impl Fn() -> evenkeel_store::Result<P> + Clone + Send + Sync + 'static,
+    ) -> Result<Vec<Service>> {
+        let relay = |database| self.settings.relay(database).switch_publisher(self.switch);
+        let (shutdown, sharing, mut services) =
+            (|| self.stop.clone().cancelled_owned(), Sharing::default(), Vec::new());
+        if !self.settings.is_shard() {
+            let relay = relay(self.database);
+            services.push(("relay".into(), relay.health(), relay.run(publisher()?, shutdown()).boxed()));
+        }
+        for shard in self.settings.shards.iter().flat_map(Shards::iter) {
+            let (name, relay) = (shard.name(), relay(shard.database()));
+            let health = relay.health();
+            let run = sharing.clone().run(name.into(), relay, publisher.clone(), shutdown());
+            services.push((format!("relay of shard {name}"), health, run.boxed()));
+        }
+        Ok(services)
+    }
 }
 
 async fn invite_first_admin(database: Database, url: String) {
@@ -128,7 +178,8 @@ fn choose(consumers: &mut Vec<Consumer>, name: Option<&str>, has_broker: bool) -
         "no consumer is configured: add [consumers.NAME] to evenkeel.toml, or pass --config"
     );
     let Some(name) = name else { return Ok(()) };
-    let names: Vec<_> = consumers.iter().map(Consumer::name).collect();
+    let mut names: Vec<_> = consumers.iter().map(Consumer::name).collect();
+    names.dedup();
     ensure!(names.contains(&name), "no consumer is named {name:?}; there are {}", names.join(", "));
     ensure!(
         has_broker || names.len() == 1,

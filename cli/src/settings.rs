@@ -15,6 +15,7 @@ use evenkeel_dashboard::Dashboard;
 use evenkeel_ops::{Webhook, http::Address};
 use evenkeel_outbox::{Kafka, Relay, kafka::Token};
 use evenkeel_reconciler::{Job, Reconciler};
+use evenkeel_shard::{Mover, Node, Replica, Shards};
 use evenkeel_store::{Database, DatabaseUrl, RetryPolicy, Schema};
 use serde::Deserialize;
 use toml::{Table, Value};
@@ -23,6 +24,7 @@ use crate::{
     Global,
     config::{self, Length},
     output::Format,
+    shard_settings::{ShardingSection, expand_sources},
 };
 
 #[derive(Default, Deserialize)]
@@ -36,6 +38,8 @@ struct File {
     alerts: Option<Webhook>,
     coordinator: evenkeel_coordinator::Settings,
     dashboard: DashboardSection,
+    shards: BTreeMap<String, Node>,
+    sharding: ShardingSection,
 }
 
 #[derive(Default, Deserialize)]
@@ -52,6 +56,8 @@ struct DashboardSection {
 struct DatabaseSection {
     url: Option<DatabaseUrl>,
     schema: Option<Schema>,
+    #[serde(default)]
+    replicas: Vec<Replica>,
 }
 
 #[derive(Default, Deserialize)]
@@ -77,6 +83,7 @@ struct ConsumerSection {
     sql: String,
     #[serde(default)]
     args: Vec<String>,
+    sharded: Option<bool>,
     dedup_by: Option<Vec<String>>,
     max_attempts: Option<NonZeroU32>,
     timeout: Option<Length>,
@@ -90,6 +97,10 @@ pub(crate) struct Settings {
     pub(crate) url: DatabaseUrl,
     pub(crate) schema: Option<Schema>,
     pub(crate) format: Format,
+    pub(crate) shards: Option<Shards>,
+    /// False if `url` is a default.
+    pub(crate) names_database: bool,
+    chosen_shard: Option<String>,
     file: File,
 }
 
@@ -105,17 +116,60 @@ impl Settings {
     pub(crate) fn load(global: &Global) -> Result<Self> {
         ensure!(global.format != Format::Csv, "only `diff` and `preview` print CSV: use `--format json`");
         let path = global.config.as_deref().or(Some(Path::new("evenkeel.toml")).filter(|path| path.exists()));
-        let mut file: File = path.map(config::read).transpose()?.unwrap_or_default();
         let given = |flag: &Option<String>| flag.clone().filter(|value| !value.is_empty());
-        let url = match (given(&global.database_url), file.database.url.take()) {
-            (Some(url), _) => url.parse()?,
-            (None, Some(url)) => url,
-            (None, None) => "sqlite:evenkeel.db".parse()?,
+        let flags = [&global.database_url, &global.schema].map(given);
+        let expand = |file: &mut Table| expand_sources(file, flags[0].as_deref(), flags[1].as_deref());
+        let mut file: File =
+            path.map(|path| config::read_adjusted(path, expand)).transpose()?.unwrap_or_default();
+        let named =
+            given(&global.database_url).map(|url| url.parse()).transpose()?.or(file.database.url.take());
+        let names_database = named.is_some();
+        let url = match named.or_else(|| file.shards.values().next().map(|first| first.url.clone())) {
+            Some(url) => url,
+            None => "sqlite:evenkeel.db".parse()?,
         };
         let schema =
             given(&global.schema).map(|name| name.parse()).transpose()?.or(file.database.schema.take());
         file.kafka.brokers = given(&global.brokers).or(file.kafka.brokers);
-        Ok(Self { url, schema, format: global.format, file })
+        let mut shards = None;
+        if !file.shards.is_empty() {
+            let listed =
+                with(Shards::new(file.shards.clone())?, file.sharding.tables.clone(), Shards::tables);
+            shards = Some(schema.iter().map(Schema::name).try_fold(listed, Shards::in_schema)?);
+        }
+        let chosen_shard = global.shard.clone();
+        Ok(Self { url, schema, format: global.format, shards, names_database, chosen_shard, file })
+    }
+
+    /// Whether the database is also listed as a shard.
+    pub(crate) fn is_shard(&self) -> bool {
+        self.file.shards.values().any(|node| node.url == self.url)
+    }
+
+    /// The database with the replicas under `[database]`, if there are any.
+    pub(crate) fn own_node(&self) -> Option<Node> {
+        let replicas = &self.file.database.replicas;
+        (!replicas.is_empty()).then(|| replicas.iter().cloned().fold(self.url.clone().into(), Node::replica))
+    }
+
+    /// The shard that `--shard` names, or else `own`.
+    pub(crate) async fn chosen_shard(&self, own: &Database) -> Result<Database> {
+        match (&self.shards, &self.chosen_shard) {
+            (Some(shards), Some(name)) => {
+                let shard = shards.get(name)?;
+                return Ok(shard.check().await.map(|()| shard.database().clone())?);
+            }
+            (None, Some(_)) => bail!("--shard needs shards: list them under [shards]"),
+            (Some(_), None) => tracing::info!("this looks only into {own}; for a shard, pass --shard NAME"),
+            (None, None) => {}
+        }
+        Ok(own.clone())
+    }
+
+    pub(crate) fn mover(&self, shards: &Shards) -> Mover {
+        let ShardingSection { lease, patience, .. } = self.file.sharding;
+        let mover = with(Mover::new(shards), lease.map(|term| term.0), Mover::lease);
+        with(mover, patience.map(|patience| patience.0), Mover::patience)
     }
 
     pub(crate) fn database(&self) -> Result<Database> {
@@ -176,7 +230,7 @@ impl Settings {
 
     pub(crate) fn dashboard(&self, reconciler: Reconciler) -> Result<Dashboard> {
         let DashboardSection { url, mask, session, .. } = &self.file.dashboard;
-        let dashboard = Dashboard::new(reconciler)
+        let dashboard = with(Dashboard::new(reconciler), self.shards.as_ref(), Dashboard::shards)
             .mask(mask)
             .https(url.as_ref().is_some_and(|url| url.expose().scheme() == "https"));
         Ok(with(
@@ -204,8 +258,9 @@ impl Settings {
             .flat_map(|(name, section)| section.topics.iter().map(move |topic| (name, topic)))
     }
 
+    /// One that is `sharded` is there once for each shard.
     pub(crate) fn consumers(&self, database: &Database) -> Result<Vec<Consumer>> {
-        let consumer = |(name, section): (&String, &ConsumerSection)| {
+        let consumer = |database: &Database, name: &str, section: &ConsumerSection| -> Result<Consumer> {
             let mut consumer =
                 Consumer::sql(database.clone(), name, &section.topics, &section.sql, &section.args)?;
             consumer =
@@ -217,7 +272,25 @@ impl Settings {
             consumer = with(consumer, section.retention.map(|retention| retention.0), Consumer::retention);
             Ok(section.dedup_by.iter().try_fold(consumer, |consumer, key| consumer.dedup_by_args(key))?)
         };
-        self.file.consumers.iter().map(consumer).collect()
+        let (mut consumers, has_tables) =
+            (Vec::new(), self.file.sharding.tables.iter().flatten().next().is_some());
+        for (name, section) in &self.file.consumers {
+            match (section.sharded, &self.shards) {
+                (Some(true), None) => bail!("the consumer `{name}` is `sharded`, and no [shards] are listed"),
+                (Some(true), Some(shards)) => {
+                    for shard in shards.iter() {
+                        consumers.push(consumer(shard.database(), name, section)?.on_shard(shard.name()));
+                    }
+                }
+                // On one shard it would write rows whose keys live on the others.
+                (None, Some(_)) if has_tables && self.is_shard() => bail!(
+                    "say where the consumer `{name}` runs: `sharded = true` for each message's shard, \
+                     or `sharded = false` for [database] if it touches no declared table"
+                ),
+                _ => consumers.push(consumer(database, name, section)?),
+            }
+        }
+        Ok(consumers)
     }
 }
 

@@ -3,10 +3,10 @@
 use std::fmt::Write;
 
 use anyhow::Result;
-use evenkeel_dashboard::{Held, JobMeasures, Leader};
+use evenkeel_dashboard::{Held, JobMeasures, Leader, ShardMeasures};
 use evenkeel_outbox::Backlog;
 
-use crate::{compare::printable, settings::Settings};
+use crate::{compare::printable, settings::Settings, shards};
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {
     let dashboard = settings.dashboard(settings.reconciler(&settings.checked_database().await?)?)?;
@@ -39,10 +39,22 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     lines.extend(measures.consumers.iter().map(|Held { consumer, status, count, .. }| {
         format!("consumer {consumer}: {count} {}", status.name())
     }));
+    lines.extend(measures.shards.iter().flat_map(shard));
     lines.extend(measures.jobs.iter().map(job));
     let (running, stuck) = (measures.transactions.running, measures.transactions.stuck);
     lines.extend((running + stuck > 0).then(|| format!("transactions: {running} running, {stuck} stuck")));
-    settings.format.print(&measures, lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"))
+    let text = lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n");
+    settings.format.print(&measures, text)?;
+    shards::ensure_reached(measures.shards.iter().map(|shard| &shard.status))
+}
+
+fn shard(ShardMeasures { status, outbox, leader, .. }: &ShardMeasures) -> Vec<String> {
+    let Backlog { pending, scheduled, held, failed, .. } = outbox.clone().unwrap_or_default();
+    let idle = if leader.is_none() { "; no relay is running" } else { "" };
+    shards::describe(
+        status,
+        &format!("; {pending} pending, {scheduled} scheduled, {held} held, {failed} failed{idle}"),
+    )
 }
 
 fn job(JobMeasures { name, counts, open, last_run, next_run, .. }: &JobMeasures) -> String {

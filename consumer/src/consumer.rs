@@ -42,6 +42,8 @@ pub struct Consumer<DB = AnyDatabase> {
 pub(crate) struct Setup {
     pub(crate) name: String,
     pub(crate) database: Database,
+    /// Set if it handles only this shard's buckets.
+    pub(crate) shard: Option<String>,
     pub(crate) routes: Vec<Route>,
     pub(crate) business_key: Option<Box<BusinessKey>>,
     pub(crate) retry: RetryPolicy,
@@ -118,6 +120,7 @@ impl<DB> Consumer<DB> {
         let setup = Setup {
             name: name.into(),
             database,
+            shard: None,
             routes: Vec::new(),
             business_key: None,
             retry: RetryPolicy::default(),
@@ -143,6 +146,13 @@ impl<DB> Consumer<DB> {
     pub fn in_schema(mut self, name: &str) -> Result<Self> {
         self.setup.database = self.setup.database.in_schema(name)?;
         Ok(self)
+    }
+
+    /// Handles only the messages whose keys live on this shard, which must be its database. Run one of the same name
+    /// on every shard: together they handle each message once and in order, also while buckets move. It needs Kafka.
+    pub fn on_shard(mut self, shard: &str) -> Self {
+        self.setup.shard = Some(shard.into());
+        self
     }
 
     /// Handles only the first of the messages that give the same key, such as a payment's number, whatever their ids.
@@ -207,6 +217,11 @@ impl<DB> Consumer<DB> {
         &self.setup.name
     }
 
+    /// Its Kafka group: its name, and on a shard `NAME@SHARD`.
+    pub fn group(&self) -> String {
+        self.setup.group()
+    }
+
     /// Its health, for a readiness check.
     pub fn health(&self) -> Health {
         self.setup.health.clone()
@@ -219,6 +234,10 @@ impl<DB> Consumer<DB> {
 }
 
 impl Setup {
+    pub(crate) fn group(&self) -> String {
+        self.shard.as_ref().map_or_else(|| self.name.clone(), |shard| format!("{}@{shard}", self.name))
+    }
+
     pub(crate) fn topics(&self) -> BTreeSet<&str> {
         self.routes.iter().map(|route| route.topic.as_str()).collect()
     }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use evenkeel_store::{Insert, Result, Tx, Value, sql};
+use evenkeel_store::{Bucket, Insert, Result, Tx, Value, sql};
 use jiff::Timestamp;
 use sha2::{Digest, Sha256};
 
@@ -32,12 +32,13 @@ pub(crate) fn storable(bytes: &[u8]) -> Cow<'_, str> {
     }
 }
 
-/// Records the identities, and says of each whether this is its first time.
+/// Records the identities, each with its message's bucket, and says of each whether this is its first time.
 /// If another transaction is recording one, this waits for its outcome.
 pub(crate) async fn accept(
     tx: &mut Tx<'_>,
     consumer: &str,
     identities: &[Identity<'_>],
+    buckets: Vec<Bucket>,
 ) -> Result<Vec<bool>> {
     let batch = fastrand::i64(..);
     let inserted = Insert::into("evenkeel_inbox")
@@ -45,6 +46,7 @@ pub(crate) async fn accept(
         .constant("batch", batch)
         .column("source", identities.iter().map(|(source, _)| *source))
         .column("id", identities.iter().map(|(_, id)| *id))
+        .column("bucket", buckets)
         .if_absent()
         .execute(tx)
         .await?;

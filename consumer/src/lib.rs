@@ -42,6 +42,8 @@ mod local;
 mod offsets;
 mod progress;
 mod received;
+#[doc(hidden)]
+pub mod sharded;
 mod sql_handler;
 mod tally;
 

@@ -40,10 +40,12 @@ pub struct Local {
     consumers: Vec<Arc<Setup>>,
     running: Vec<Running>,
     twice: bool,
+    across_shards: bool,
     health: Health,
 }
 
 struct Running {
+    lanes: Arc<Lanes>,
     feed: mpsc::Sender<Feed>,
     next_offset: i64,
     stop: CancellationToken,
@@ -61,8 +63,20 @@ impl Local {
         if self.consumers.iter().any(|other| other.name == consumer.name()) {
             return Err(Error::Invalid(format!("there are two consumers named {:?}", consumer.name())));
         }
+        if consumer.setup.shard.is_some() {
+            return Err(Error::Invalid(format!(
+                "the consumer {:?} spans shards, which needs Kafka: name the brokers",
+                consumer.name()
+            )));
+        }
         self.consumers.push(consumer.setup.finish()?);
         Ok(self)
+    }
+
+    /// Says that the relay is a shard's. A key is then the same in every shard's outbox, so after a move its messages
+    /// wait behind those that a consumer holds from the old shard.
+    pub fn across_shards(self) -> Self {
+        Self { across_shards: true, ..self }
     }
 
     /// Delivers every message twice, as a broker may. For tests.
@@ -116,6 +130,9 @@ impl Local {
                 .zip(&theirs)
                 .map(|(offset, (_, message))| Arrival { part: 0, offset, stamp: 0, message: message.clone() })
                 .collect();
+            if self.across_shards {
+                running.lanes.look_up(&messages).await?;
+            }
             running.next_offset += messages.len() as i64;
             let (sender, (settled, done)) = (running.feed.clone(), oneshot::channel());
             deliveries.push(async move {
@@ -164,11 +181,11 @@ impl Publisher for Local {
         for consumer in &self.consumers {
             consumer.database.disconnect();
             consumer.database.check().await?;
-            let lanes = Lanes::take_over(consumer, vec![part.clone()]).await?;
+            let lanes = Lanes::take_over(consumer, vec![part.clone()], self.across_shards).await?;
             let (next_offset, stop) = (lanes.partitions.saved(0).unwrap_or(0), CancellationToken::new());
             let (feed, fed) = mpsc::channel(1);
-            let task = AbortOnDropHandle::new(tokio::spawn(lanes.run(fed, stop.clone())));
-            self.running.push(Running { feed, next_offset, stop, task });
+            let task = AbortOnDropHandle::new(tokio::spawn(lanes.clone().run(fed, stop.clone())));
+            self.running.push(Running { lanes, feed, next_offset, stop, task });
         }
         Ok(())
     }

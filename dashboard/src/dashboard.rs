@@ -21,7 +21,12 @@ type Login = dyn Fn(&Parts) -> Option<User> + Send + Sync;
 #[must_use]
 pub struct Dashboard {
     pub(crate) database: Database,
+    /// Its own database, unless it has been narrowed to a shard.
+    pub(crate) outbox: Database,
     pub(crate) consumers: Database,
+    pub(crate) shards: Option<evenkeel_shard::Shards>,
+    /// The shard that it has been narrowed to.
+    pub(crate) shard: Option<String>,
     pub(crate) reconciler: Reconciler,
     pub(crate) coordinator: Coordinator,
     pub(crate) tokens: Arc<Batcher<String, Option<User>>>,
@@ -57,7 +62,10 @@ impl Dashboard {
                 Box::pin(async move { Ok(users.by_tokens(&tokens).await?.into_iter().map(Ok).collect()) })
             }),
             database: reconciler.database().clone(),
+            outbox: reconciler.database().clone(),
             consumers: reconciler.database().clone(),
+            shards: None,
+            shard: None,
             reconciler,
             #[cfg(feature = "kafka")]
             kafka: None,

@@ -31,6 +31,8 @@ mod operation;
 mod pages;
 mod param;
 mod reply;
+mod shards;
 
 pub use dashboard::{Dashboard, Route};
 pub use measures::{Held, JobMeasures, Leader, Measures, Sum};
+pub use shards::ShardMeasures;

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use evenkeel_consumer::{DeadLetters, State};
+use evenkeel_consumer::State;
 use evenkeel_coordinator::Counts;
-use evenkeel_outbox::{Backlog, Messages};
+use evenkeel_outbox::Backlog;
 use evenkeel_reconciler::{Decimal, Run, Tally};
-use evenkeel_store::{Lease, Pause, Result, now};
+use evenkeel_store::{Pause, Result, now};
 use jiff::Timestamp;
 use metrics::gauge;
 use serde::Serialize;
 
-use crate::{Dashboard, history};
+use crate::{Dashboard, ShardMeasures, history, shards::Delivery};
 
 /// The statuses that [`JobMeasures::counts`] has.
 const UNSETTLED: [&str; 7] = ["waiting", "open", "proposed", "approved", "running", "manual", "failed"];
@@ -42,6 +42,8 @@ pub struct Measures {
     pub jobs: Vec<JobMeasures>,
     /// The transactions that have not ended.
     pub transactions: Counts,
+    /// Each shard.
+    pub shards: Vec<ShardMeasures>,
 }
 
 /// A lease that is held.
@@ -121,17 +123,11 @@ impl Sum {
 impl Dashboard {
     /// Measures now, from the database alone: the lag is the one that was last recorded.
     pub async fn measures(&self) -> Result<Measures> {
-        let (desk, outbox) = (self.reconciler.desk(), Messages::new(&self.database).backlog().await?);
+        let (desk, (Delivery { outbox, leaders, paused, held }, shards)) =
+            (self.reconciler.desk(), self.delivery().await?);
         let mut session = self.database.session().await?;
-        let (at, mut paused, lag) = (
-            now(&mut session).await?,
-            Pause::all(&mut session).await?,
-            history::last_lag(&mut session).await?,
-        );
+        let (at, lag) = (now(&mut session).await?, history::last_lag(&mut session).await?);
         drop(session);
-        paused.retain(|pause| !pause.service.starts_with("consumer:"));
-        let consumers = Pause::all(&mut self.consumers.session().await?).await?;
-        paused.extend(consumers.into_iter().filter(|pause| pause.service.starts_with("consumer:")));
 
         let (tallies, mut names, mut jobs) = (desk.tallies(None).await?, desk.jobs().await?, Vec::new());
         names.extend(self.reconciler.jobs().map(|(name, _)| name.into()));
@@ -151,20 +147,16 @@ impl Dashboard {
                 name,
             });
         }
-        let (leases, held) =
-            (Lease::holders(&self.database).await?, DeadLetters::new(&self.consumers).counts().await?);
         Ok(Measures {
             at,
             oldest_pending_seconds: outbox
                 .oldest_pending
                 .map_or(0, |oldest| at.duration_since(oldest).as_secs().max(0)),
             outbox,
-            leaders: leases.into_iter().map(|(lease, holder)| Leader { lease, holder }).collect(),
+            leaders,
             paused,
-            consumers: held
-                .into_iter()
-                .map(|(consumer, status, count)| Held { consumer, status, count })
-                .collect(),
+            consumers: held,
+            shards,
             lag,
             open: Sum::of_tallies(&tallies, |it| it.status == "open"),
             proposed: Sum::of_tallies(&tallies, |it| it.status == "proposed"),
@@ -177,13 +169,28 @@ impl Dashboard {
     pub async fn lag(&self) -> Result<BTreeMap<String, i64>> {
         #[cfg(feature = "kafka")]
         if let Some(kafka) = &self.kafka {
-            return evenkeel_consumer::Progress::new(&self.consumers).lag(kafka).await;
+            let ask = |place: Self| async move {
+                evenkeel_consumer::Progress::new(&place.consumers).lag(kafka).await
+            };
+            // On each shard a consumer reads every message, so it is as far behind as on the slowest.
+            let mut most = BTreeMap::new();
+            for (consumer, lag) in self.gather(ask).await?.into_iter().flat_map(|(_, lags)| lags) {
+                most.entry(consumer).and_modify(|known| *known = lag.max(*known)).or_insert(lag);
+            }
+            return Ok(most);
         }
         Ok(BTreeMap::new())
     }
 }
 
 impl Measures {
+    /// The pending messages of one shard, or else those of no shard.
+    pub(crate) fn pending_on(&self, shard: Option<&str>) -> i64 {
+        let chosen = self.shards.iter().filter(|it| shard.is_none_or(|name| it.status.shard == name));
+        let pending = chosen.filter_map(|it| it.outbox.as_ref()).map(|outbox| outbox.pending).sum();
+        if shard.is_some() { pending } else { self.outbox.pending - pending }
+    }
+
     /// The messages that a relay or a consumer has failed with, and not settled.
     pub fn failed_messages(&self) -> i64 {
         let failed =
@@ -216,6 +223,16 @@ impl Measures {
         }
         for (status, count) in [("running", self.transactions.running), ("stuck", self.transactions.stuck)] {
             set(gauge!("evenkeel_transactions", "status" => status), count as f64);
+        }
+        for ShardMeasures { status, outbox, .. } in &self.shards {
+            let of_shard = |name| gauge!(name, "shard" => status.shard.clone());
+            set(of_shard("evenkeel_shard_up"), status.error.is_none().into());
+            set(of_shard("evenkeel_shard_buckets"), status.buckets as f64);
+            set(of_shard("evenkeel_shard_moving"), (!status.moving.is_empty()).into());
+            set(
+                of_shard("evenkeel_shard_pending"),
+                outbox.as_ref().map_or(0, |outbox| outbox.pending) as f64,
+            );
         }
         for pause in &self.paused {
             set(gauge!("evenkeel_paused", "service" => pause.service.clone()), 1.0);

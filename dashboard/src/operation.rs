@@ -142,9 +142,12 @@ impl Operation {
     }
 
     /// Runs it to its end, even if the caller goes away, and masks its result.
-    pub(crate) async fn run(&self, call: Call) -> Result<Value> {
+    pub(crate) async fn run(&self, mut call: Call) -> Result<Value> {
         let (turns, mask) = (call.dashboard.turns.clone(), call.dashboard.mask.clone());
         let turn = if self.connects { Some(turns.acquire_owned().await) } else { None };
+        if let Some(shard) = call.text("shard") {
+            call.dashboard = call.dashboard.on_shard(shard).await?;
+        }
         let work = (self.run)(call);
         let mut result = tokio::spawn(work.map(|result| (result, turn).0))
             .await

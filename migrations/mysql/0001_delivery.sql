@@ -56,6 +56,7 @@ CREATE TABLE IF NOT EXISTS evenkeel_held (
     side         VARCHAR(16) NOT NULL,
     owner        VARCHAR(255) NOT NULL,
     key_hash     BIGINT,
+    bucket       SMALLINT,
     log_seq      BIGINT,
     state        VARCHAR(16) NOT NULL,
     due_at       DATETIME(6),
@@ -92,6 +93,7 @@ CREATE TABLE IF NOT EXISTS evenkeel_held_keys (
 
 CREATE TABLE IF NOT EXISTS evenkeel_consumers (
     name            VARCHAR(255) NOT NULL PRIMARY KEY,
+    sharded         BIGINT NOT NULL DEFAULT 0,
     forgotten_until DATETIME(6)
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 
@@ -101,6 +103,7 @@ CREATE TABLE IF NOT EXISTS evenkeel_inbox (
     consumer    VARBINARY(255) NOT NULL,
     source      VARBINARY(255) NOT NULL,
     batch       BIGINT NOT NULL,
+    bucket      SMALLINT,
     received_at DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
     PRIMARY KEY (id, consumer, source),
     INDEX by_age (consumer, received_at)
@@ -121,6 +124,7 @@ CREATE TABLE IF NOT EXISTS evenkeel_requests (
     key_digest     CHAR(64) NOT NULL PRIMARY KEY,
     request_digest CHAR(64) NOT NULL,
     result         LONGTEXT,
+    bucket         SMALLINT,
     expires_at     DATETIME(6) NOT NULL,
     INDEX by_expiry (expires_at)
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;

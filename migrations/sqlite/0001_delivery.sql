@@ -52,6 +52,7 @@ CREATE TABLE evenkeel_held (
     side         TEXT NOT NULL,
     owner        TEXT NOT NULL,
     key_hash     INTEGER,
+    bucket       INTEGER,
     log_seq      INTEGER,
     state        TEXT NOT NULL,
     due_at       TEXT,
@@ -88,6 +89,7 @@ CREATE INDEX evenkeel_held_keys_by_due ON evenkeel_held_keys (side, owner, due_a
 
 CREATE TABLE evenkeel_consumers (
     name            TEXT NOT NULL PRIMARY KEY,
+    sharded         INTEGER NOT NULL DEFAULT 0,
     forgotten_until TEXT
 );
 
@@ -96,6 +98,7 @@ CREATE TABLE evenkeel_inbox (
     consumer    TEXT NOT NULL,
     source      TEXT NOT NULL,
     batch       INTEGER NOT NULL,
+    bucket      INTEGER,
     received_at TEXT NOT NULL DEFAULT (strftime('%Y-%m-%d %H:%M:%f', 'now')),
     PRIMARY KEY (id, consumer, source)
 ) WITHOUT ROWID;
@@ -116,6 +119,7 @@ CREATE TABLE evenkeel_requests (
     key_digest     TEXT NOT NULL PRIMARY KEY,
     request_digest TEXT NOT NULL,
     result         TEXT,
+    bucket         INTEGER,
     expires_at     TEXT NOT NULL
 );
 CREATE INDEX evenkeel_requests_by_expiry ON evenkeel_requests (expires_at);

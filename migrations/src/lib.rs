@@ -41,6 +41,7 @@ pub const MIGRATIONS: &[Migration] = &[
     adding!(4, "0004_reconciliation"),
     GUARD,
     adding!(6, "0006_coordination"),
+    adding!(7, "0007_shards"),
 ];
 
 /// The one table that another database needs for compensations to run their SQL on it. It is safe to repeat.
@@ -83,6 +84,9 @@ pub const GRANTS: &[(&str, &[&str])] = &[
         ],
     ),
     ("SELECT, INSERT, UPDATE, DELETE", &["evenkeel_transactions", "evenkeel_branches"]),
+    ("SELECT, INSERT, UPDATE", &["evenkeel_shard", "evenkeel_bids"]),
+    ("SELECT, INSERT, UPDATE, DELETE", &["evenkeel_buckets", "evenkeel_gates"]),
+    ("SELECT, UPDATE", &["evenkeel_heartbeat"]),
 ];
 
 /// What it needs besides on PostgreSQL, where retention empties whole partitions.

@@ -28,6 +28,10 @@ named! {
         Unconfirmed = "unconfirmed",
         /// Work has failed for good, and waits for a person.
         Parked = "parked",
+        /// A replica is too far behind, or its replication is broken.
+        Replica = "replica",
+        /// A bucket's move was cut short, and cannot be finished.
+        Move = "move",
     }
 }
 

@@ -2,9 +2,11 @@
 
 use std::borrow::Cow;
 
-use evenkeel_store::{Backend, Dialect, InTransaction, Insert, Link, Record, Result, Schema, Value};
+use evenkeel_store::{
+    Backend, Bucket, Dialect, Error, InTransaction, Insert, Link, Record, Result, Schema, Value,
+};
 
-use crate::{Message, MessageId, message::Prepared, relay};
+use crate::{INVALIDATIONS, Message, MessageId, message::Prepared, relay};
 
 /// Enqueues messages in the caller's transaction. It holds only settings.
 #[derive(Clone, Debug)]
@@ -78,6 +80,17 @@ impl Outbox {
     }
 
     async fn write(&self, tx: &mut impl InTransaction, records: &[Record<'_>]) -> Result<()> {
+        if let Some(route) = tx.route() {
+            let keys =
+                records.iter().filter(|record| record.topic != INVALIDATIONS).filter_map(|record| record.key);
+            if let Some(key) = keys.into_iter().find(|key| Bucket::of(key) != route.bucket) {
+                return Err(Error::Invalid(format!(
+                    "the message's key {:.100?} is not of this transaction's bucket, so a move would break its order: \
+                     give it the key that the transaction was opened for, or none",
+                    String::from_utf8_lossy(key)
+                )));
+            }
+        }
         let connection = tx.in_transaction()?;
         let insert = append(connection.dialect(), records);
         insert.execute(&mut Link::borrowed(connection, self.schema.as_ref())).await.map(drop)

@@ -30,6 +30,8 @@
 
 mod enqueue;
 mod filter;
+#[doc(hidden)]
+pub mod handover;
 #[cfg(feature = "kafka")]
 pub mod kafka;
 mod log;
@@ -55,6 +57,6 @@ pub use log::tail::{INVALIDATIONS, Tail};
 pub use message::{Message, MessageId, check_topic};
 pub use messages::{Backlog, Messages};
 pub use publisher::{Publisher, Rejection, Subscription};
-pub use relay::Relay;
+pub use relay::{Relay, Sharing};
 pub use status::{MessageStatus, Status};
 pub use trace::TraceContext;

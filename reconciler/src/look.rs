@@ -162,7 +162,7 @@ pub(crate) async fn reread(job: &Job, layout: &Layout, hand: Hand, subjects: &mu
         }
         // A row is gone only if it is gone where the run saw it. A `lookup` may be wrong, and a search misses padding.
         let padded = layout.tidy_text
-            && feed.database().is_some()
+            && feed.databases().next().is_some()
             && layout.key.iter().any(|slot| slot.types[0] == Type::Text);
         if padded || (feed.has_lookup() && (period.is_some() || !feed.is_periodic())) {
             let gone =

@@ -1,6 +1,6 @@
 //! The bridge between sqlx's typed connections and our enums.
 
-use crate::{Database, Dialect, Error, Result, database::Pool};
+use crate::{Database, Dialect, Error, Result, Route, database::Pool};
 
 /// A borrowed sqlx connection of any driver.
 #[derive(Debug)]
@@ -54,6 +54,11 @@ pub trait Backend: sqlx::Database {
 pub trait InTransaction: Send {
     /// The connection, whether or not a transaction is open on it.
     fn connection(&mut self) -> Connection<'_>;
+
+    /// Its key's bucket and shard, if it was opened for a key.
+    fn route(&self) -> Option<&Route> {
+        None
+    }
 
     /// The connection, or an error if no transaction is open on it.
     fn in_transaction(&mut self) -> Result<Connection<'_>> {

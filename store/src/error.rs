@@ -51,6 +51,11 @@ impl Error {
         )
     }
 
+    /// Whether it says that evenkeel's tables are missing.
+    pub fn is_not_migrated(&self) -> bool {
+        self.to_string() == Self::not_migrated().to_string()
+    }
+
     /// Explains the two failures of our own SQL that a set-up causes.
     pub(crate) fn of_our_statement(error: sqlx::Error) -> Self {
         let Some(refusal) = error.as_database_error() else { return error.into() };

@@ -42,6 +42,7 @@ macro_rules! each_driver {
 }
 
 mod batch;
+mod bucket;
 mod database;
 mod dialect;
 mod driver;
@@ -49,6 +50,7 @@ mod due;
 mod error;
 mod guard;
 mod health;
+mod heartbeat;
 pub mod held;
 mod insert;
 mod lease;
@@ -66,12 +68,14 @@ mod url;
 mod value;
 
 pub use batch::Batcher;
+pub use bucket::{Bucket, Holding, Route, Settling, Tenure};
 pub use database::Database;
 pub use dialect::{Dialect, Schema};
 pub use driver::{Backend, Connection, InTransaction};
 pub use due::{Item, Queue};
 pub use error::{Error, Result};
 pub use health::Health;
+pub use heartbeat::Heartbeat;
 pub use insert::Insert;
 pub use lease::{Lease, holder_name};
 pub use length::Length;

@@ -56,4 +56,5 @@ mod retention;
 mod rig;
 mod schema;
 mod security;
+mod shards;
 mod trace_context;

@@ -1,9 +1,10 @@
-//! `evenkeel doctor`: checks of the set-up, each with its remedy. It changes nothing.
+//! `evenkeel doctor`: checks of the set-up, each with its remedy. It writes only heartbeats.
 
 mod coordination;
 mod database;
 mod delivery;
 mod reconciliation;
+mod shards;
 
 use std::process::ExitCode;
 
@@ -78,6 +79,8 @@ pub(crate) async fn run(settings: Settings) -> Result<ExitCode> {
         let outcome = coordination::transactions(&settings, &database, &mut findings).await;
         findings.unless_failed("coordinator", outcome);
     }
+    let outcome = shards::shards(&settings, &mut findings).await;
+    findings.unless_failed("shards", outcome);
     for finding in &findings.0 {
         let label = ["ok", "WARNING", "ERROR"][finding.status as usize];
         let remedy =

@@ -12,7 +12,8 @@ pub(super) async fn jobs(settings: &Settings, database: &Database, findings: &mu
     let reconciler = settings.reconciler(database)?;
     for (name, job) in reconciler.jobs() {
         let (check, before) = (format!("job {name}"), findings.0.len());
-        for (hand, url) in Hand::BOTH.into_iter().filter_map(|hand| Some((hand, job.feed(hand).database()?)))
+        for (hand, url) in
+            Hand::BOTH.into_iter().flat_map(|hand| job.feed(hand).databases().map(move |url| (hand, url)))
         {
             if let Err(error) = Database::open(url)?.session().await {
                 findings.error(&check, error, &format!("correct `database` under [jobs.{name}.{hand}]"));

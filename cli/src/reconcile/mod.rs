@@ -14,7 +14,7 @@ use evenkeel_store::Error;
 use crate::settings::Settings;
 
 /// `EX_TEMPFAIL` of sysexits.h.
-const TRY_LATER: u8 = 75;
+pub(crate) const TRY_LATER: u8 = 75;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
-use evenkeel_store::DatabaseUrl;
+use evenkeel_store::{DatabaseUrl, Dialect, Schema};
 use jiff::SignedDuration;
 use serde::{Deserialize, Deserializer};
 
@@ -12,8 +12,8 @@ use crate::{
     error::{Error, invalid, quoted},
 };
 
-/// The settings of one side, as in `[jobs.NAME.left]`. Exactly one of `database`, `file` and `url` says where
-/// the rows are.
+/// The settings of one side, as in `[jobs.NAME.left]`. Exactly one of `database`, `shards`, `file` and `url` says
+/// where the rows are.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
@@ -22,6 +22,18 @@ pub struct Settings {
 
     /// The database that holds `table` or answers `query`.
     pub database: Option<DatabaseUrl>,
+    /// The databases that each hold a part of `table`, or give a part of the answer to `query`.
+    #[serde(deserialize_with = "urls")]
+    pub shards: Vec<DatabaseUrl>,
+    /// A replica of `database`, or one for each of `shards`. It is read once it has caught up, and keys are looked up
+    /// on its primary.
+    #[serde(deserialize_with = "urls")]
+    pub replica: Vec<DatabaseUrl>,
+    /// How long a replica may take to catch up. The default is 30 s.
+    #[serde(deserialize_with = "scalar::some")]
+    pub max_lag: Option<SignedDuration>,
+    /// Where evenkeel's own tables are, which tell of moving buckets and of a replica's lag.
+    pub evenkeel_schema: Option<Schema>,
     /// A table or view, as `name` or `schema.name`.
     pub table: Option<String>,
     /// A `SELECT`, in the database's own placeholder style.
@@ -114,10 +126,24 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The kind of its database or its shards, if it is a table or a query.
+    pub fn dialect(&self) -> Option<Dialect> {
+        self.databases().next().map(DatabaseUrl::dialect)
+    }
+
+    /// Its database, or its shards.
+    pub fn databases(&self) -> impl Iterator<Item = &DatabaseUrl> {
+        self.database.iter().chain(&self.shards)
+    }
+
     /// For values as evenkeel itself writes them.
     pub(crate) fn standard() -> Self {
         Self { decimal_mark: Some(DecimalMark::Point), ..Self::default() }
     }
+}
+
+fn urls<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<DatabaseUrl>, D::Error> {
+    scalar::words(from)?.iter().map(|url| url.parse().map_err(serde::de::Error::custom)).collect()
 }
 
 /// serde's own message would repeat a token that was given in the wrong shape.

@@ -24,11 +24,14 @@ impl Side {
     /// The side that the settings describe. Nothing is read yet.
     pub fn new(settings: Settings, variables: &Variables) -> Result<Self> {
         let settings = Arc::new(settings);
-        let source: Arc<dyn Source> = match (&settings.database, settings.file.is_empty(), &settings.url) {
-            (Some(url), true, None) => Arc::new(Database::new(url, &settings, variables)?),
-            (None, false, None) => Arc::new(Files::new(&settings, variables)?),
-            (None, true, Some(url)) => Arc::new(Api::new(url, &settings, variables)?),
-            _ => return Err(invalid!("a source needs exactly one of `database`, `file` and `url`")),
+        let databases = u8::from(settings.database.is_some()) + u8::from(!settings.shards.is_empty());
+        let source: Arc<dyn Source> = match (databases, settings.file.is_empty(), &settings.url) {
+            (1, true, None) => Arc::new(Database::new(&settings, variables)?),
+            (0, false, None) => Arc::new(Files::new(&settings, variables)?),
+            (0, true, Some(url)) => Arc::new(Api::new(url, &settings, variables)?),
+            _ => {
+                return Err(invalid!("a source needs exactly one of `database`, `shards`, `file` and `url`"));
+            }
         };
         refuse_stray(&settings)?;
         Self::assemble(source, settings, variables)
@@ -73,10 +76,12 @@ impl Side {
 /// A setting for another kind of source would do nothing, which its author does not expect.
 fn refuse_stray(settings: &Settings) -> Result<()> {
     let (database, file, url) =
-        (settings.database.is_some(), !settings.file.is_empty(), settings.url.is_some());
+        (settings.dialect().is_some(), !settings.file.is_empty(), settings.url.is_some());
     let rules = [
         ("table", settings.table.is_some(), "database", database),
         ("query", settings.query.is_some(), "database", database),
+        ("replica", !settings.replica.is_empty(), "database", database),
+        ("max_lag", settings.max_lag.is_some(), "replica", !settings.replica.is_empty()),
         ("args", !settings.args.is_empty(), "query", settings.query.is_some()),
         ("lookup", settings.lookup.is_some(), "database` or `url", !file),
         ("fetch", !settings.fetch.is_empty(), "file", file),

@@ -1,6 +1,7 @@
 //! Request keys: a repeated request gets the first one's result.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
@@ -33,7 +34,8 @@ use crate::inbox::digest;
 pub struct RequestKeys {
     database: Database,
     retention: Duration,
-    swept: Arc<Mutex<Option<Instant>>>,
+    /// By shard, when it was last swept.
+    swept: Arc<Mutex<HashMap<Option<String>, Instant>>>,
 }
 
 /// What is known of a request's key.
@@ -71,6 +73,7 @@ impl RequestKeys {
     /// Claims a key. If another transaction has it, this waits for that one's outcome; a rollback frees the key.
     ///
     /// `scope` says whose key it is, so that no client can get another's result by sending the same key.
+    /// In a transaction that was opened on a key's shard, it is stored there, and moves with that key's bucket.
     pub async fn start<T: DeserializeOwned>(
         &self,
         tx: &mut impl InTransaction,
@@ -85,9 +88,10 @@ impl RequestKeys {
         let mut request = serde_json::to_value(request).map_err(not_json)?;
         request.sort_all_objects();
         let request = digest(request.to_string().as_bytes());
-        let schema = self.database.schema();
+        let (schema, route) = (self.database.schema(), tx.route().cloned());
         let mut link = Link::borrowed(tx.in_transaction()?, schema);
-        self.sweep_now_and_then();
+        self.sweep_now_and_then(route.as_ref().map(|route| &route.database));
+        let bucket = route.map(|route| i64::from(route.bucket.number()));
         // MySQL's INSERT IGNORE leaves waiters with shared locks, and they deadlock if the first rolls back.
         let claim = self.database.dialect().pick(
             "{if absent}",
@@ -97,10 +101,17 @@ impl RequestKeys {
         let token = format!("started {}", fastrand::u128(..));
         loop {
             let insert = sql(format!(
-                "INSERT INTO evenkeel_requests (key_digest, request_digest, result, expires_at)
-                 VALUES ($1, $2, $3, {{now + $4}}) {claim}"
+                "INSERT INTO evenkeel_requests (key_digest, request_digest, result, expires_at, bucket)
+                 VALUES ($1, $2, $3, {{now + $4}}, $5) {claim}"
             ));
-            insert.bind(&key).bind(&request).bind(&token).bind(self.retention).execute(&mut link).await?;
+            insert
+                .bind(&key)
+                .bind(&request)
+                .bind(&token)
+                .bind(self.retention)
+                .bind(bucket)
+                .execute(&mut link)
+                .await?;
             let stored =
                 sql("SELECT request_digest, result FROM evenkeel_requests WHERE key_digest = $1 {for share}");
             // It may have expired between the two statements.
@@ -122,11 +133,12 @@ impl RequestKeys {
         }
     }
 
-    fn sweep_now_and_then(&self) {
-        let mut swept = self.swept.lock().unwrap_or_else(PoisonError::into_inner);
-        if swept.is_none_or(|at| at.elapsed() > self.retention.min(Duration::from_secs(60))) {
-            *swept = Some(Instant::now());
-            let database = self.database.clone();
+    fn sweep_now_and_then(&self, shard: Option<&Database>) {
+        let (mut swept, name) =
+            (self.swept.lock().unwrap_or_else(PoisonError::into_inner), shard.map(Database::to_string));
+        if swept.get(&name).is_none_or(|at| at.elapsed() > self.retention.min(Duration::from_secs(60))) {
+            swept.insert(name, Instant::now());
+            let database = shard.unwrap_or(&self.database).clone();
             tokio::spawn(async move {
                 if let Err(error) = sweep(&database).await {
                     tracing::warn!("expired request keys could not be removed, and will be later: {error}");

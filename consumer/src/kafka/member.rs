@@ -77,7 +77,8 @@ impl Member {
     pub(super) fn join(kafka: &Kafka, setup: &Arc<Setup>, stop: &CancellationToken) -> Result<Self> {
         let defaults = defaults(kafka);
         let defaults = defaults.each_ref().map(|(name, value)| (*name, value.as_str()));
-        let fixed = [("group.id", setup.name.as_str()), ("enable.auto.commit", "false")];
+        let group = setup.group();
+        let fixed = [("group.id", group.as_str()), ("enable.auto.commit", "false")];
         let current = Mutex::new((Vec::new(), stop.child_token()));
         let client: Client =
             kafka.client(&defaults, &fixed, Group { stop: stop.clone(), current, in_use: Arc::default() })?;

@@ -17,7 +17,7 @@ use member::{Assignment, Member};
 use tokio::{sync::mpsc, time::sleep};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::{Consumer, consumer::Setup, lanes::Lanes};
+use crate::{Consumer, consumer::Setup, lanes::Lanes, sharded};
 
 /// How long letting go of the partitions may take.
 const LET_GO_WITHIN: Duration = Duration::from_secs(6);
@@ -50,7 +50,7 @@ impl<DB> Consumer<DB> {
 
 async fn serve(setup: &Arc<Setup>, kafka: &Kafka, stop: &CancellationToken) -> Result<()> {
     let mut supervisor =
-        Supervisor::new(format!("the consumer `{}`", setup.name), &setup.database, &setup.health);
+        Supervisor::new(format!("the consumer `{}`", setup.group()), &setup.database, &setup.health);
     let Some(()) = stop.run_until_cancelled(supervisor.start()).await.transpose()? else { return Ok(()) };
     let member = Member::join(kafka, setup, stop)?;
     let mut out_of_range = false;
@@ -67,6 +67,9 @@ async fn serve(setup: &Arc<Setup>, kafka: &Kafka, stop: &CancellationToken) -> R
         };
         match consumed {
             Err(error @ Error::Invalid(_)) => return Err(error),
+            Err(Error::Fenced(_))
+                if setup.shard.is_some()
+                    && sharded::was_rewound(setup, &names(&assignment)).await.unwrap_or(false) => {}
             Err(error) => {
                 // The group has probably moved on, and this instance is about to hear of it.
                 if matches!(error, Error::Fenced(_)) {
@@ -79,6 +82,10 @@ async fn serve(setup: &Arc<Setup>, kafka: &Kafka, stop: &CancellationToken) -> R
     }
     member.leave().await;
     Ok(())
+}
+
+fn names(assignment: &Assignment) -> Vec<String> {
+    assignment.partitions.iter().map(|(topic, partition)| format!("{topic}/{partition}")).collect()
 }
 
 /// Consumes one assignment until it ends or something fails.
@@ -104,9 +111,7 @@ async fn consume(
     }
     let start = async {
         member.probe().await?;
-        let names =
-            assignment.partitions.iter().map(|(topic, partition)| format!("{topic}/{partition}")).collect();
-        let lanes = Lanes::take_over(setup, names).await?;
+        let lanes = Lanes::take_over(setup, names(assignment), false).await?;
         let mut starts: Vec<_> =
             (0..assignment.partitions.len()).map(|part| lanes.partitions.saved(part)).collect();
         member
@@ -117,11 +122,11 @@ async fn consume(
         if *out_of_range {
             member.bring_into_range(&assignment.partitions, &mut starts).await?;
         }
-        Ok::<_, Error>((Fetcher::start(kafka, &setup.name, &assignment.partitions, &starts)?, lanes))
+        Ok::<_, Error>((Fetcher::start(kafka, &setup.group(), &assignment.partitions, &starts)?, lanes))
     };
     let Some((fetcher, lanes)) = ended.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
     *out_of_range = false;
-    tracing::info!("the consumer `{}` reads {} partitions", setup.name, assignment.partitions.len());
+    tracing::info!("the consumer `{}` reads {} partitions", setup.group(), assignment.partitions.len());
 
     let report = || member.report(&assignment.partitions, |part| lanes.partitions.saved(part));
     let keep_reporting = async {

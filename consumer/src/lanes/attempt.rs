@@ -72,6 +72,7 @@ pub(super) async fn run(lanes: &Lanes, items: &[Item]) -> Result<Attempt> {
     let mut session = lanes.for_handlers.session().await?;
     let bracket = Bracket::new();
     let mut tx = bracket.begin(&mut session, lanes, alone, deadline).await?;
+    lanes.lock_buckets(&mut tx, items).await?;
     let admissions = admit(lanes, &mut tx, items, &business_keys).await?;
     if let Some(refused) = refusal(lanes, &mut tx, items, &admissions).await? {
         bracket.rollback(tx).await?;
@@ -164,7 +165,8 @@ async fn admit<'a>(
         let new = (0..items.len()).filter(|index| !admissions[*index].duplicate);
         let (indexes, identities): (Vec<_>, Vec<_>) =
             new.filter_map(|index| Some((index, identity(index)?))).unzip();
-        let accepted = inbox::accept(tx, &lanes.setup.name, &identities).await?;
+        let buckets = indexes.iter().map(|index| items[*index].bucket).collect();
+        let accepted = inbox::accept(tx, &lanes.setup.name, &identities, buckets).await?;
         for ((index, identity), accepted) in indexes.into_iter().zip(identities).zip(accepted) {
             admissions[index].duplicate = !accepted;
             admissions[index].recorded[pass] = accepted.then_some(identity);

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_store::{Cause, Dialect, Result, Tx, held::Hold};
+use evenkeel_store::{Cause, Dialect, Error, Result, Tenure, Tx, held::Hold};
 
 use super::{
     Lanes,
@@ -30,18 +30,38 @@ pub(super) struct Outcome {
 pub(super) async fn run(lanes: Arc<Lanes>, items: Vec<Item>) -> Result<Outcome> {
     let started = Instant::now();
     let mut outcome = Outcome { done: Vec::new(), again: items, signal: Signal::Nothing };
+    let waiting = sort_out_moving(&lanes, &mut outcome).await?;
     match turn(&lanes, &mut outcome).await {
+        // A bucket is moving, and the next turn finds out which.
+        Err(Error::Later(_)) => {}
         Err(error) if error.cause() == Cause::Contention => {
             outcome.signal = Signal::Contended;
             tokio::time::sleep(Duration::from_millis(fastrand::u64(1..20))).await;
         }
         turned => turned?,
     }
+    outcome.again.extend(waiting);
     // SQLite's waiting writers poll for its lock, and would never find it free.
     if lanes.setup.database.dialect() == Dialect::Sqlite && started.elapsed() > Duration::from_millis(4) {
         tokio::time::sleep(started.elapsed() / 4).await;
     }
     Ok(outcome)
+}
+
+/// Skips the items whose buckets have gone to another shard, and takes out those whose buckets are leaving.
+async fn sort_out_moving(
+    lanes: &Lanes,
+    Outcome { done, again: items, .. }: &mut Outcome,
+) -> Result<Vec<Item>> {
+    let Some(share) = &lanes.share else { return Ok(Vec::new()) };
+    let moving = share.moving(&lanes.setup.database, items.iter().map(|item| item.bucket).collect()).await?;
+    let (waiting, gone): (Vec<_>, Vec<_>) = (items.extract_if(.., |item| moving.contains_key(&item.bucket)))
+        .partition(|item| moving[&item.bucket] == Tenure::Leaving);
+    done.extend(gone);
+    if items.is_empty() && !waiting.is_empty() {
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+    Ok(waiting)
 }
 
 async fn turn(lanes: &Lanes, outcome: &mut Outcome) -> Result<()> {
@@ -95,6 +115,7 @@ async fn set_aside(lanes: &Lanes, items: &[Item]) -> Result<Vec<bool>> {
     let saved = lanes.partitions.saved_now(&parts);
     let mut session = lanes.setup.database.session().await?;
     let mut tx = session.begin().await?;
+    lanes.lock_buckets(&mut tx, items).await?;
     let held_keys = lanes.held.among(&mut tx, fresh_keys().collect()).await?;
     let (mut settled, mut to_hold, mut charged) = (Vec::new(), Vec::new(), Vec::new());
     for run in items.chunk_by(|a, b| a.key == b.key) {
@@ -132,7 +153,8 @@ async fn set_aside(lanes: &Lanes, items: &[Item]) -> Result<Vec<bool>> {
 async fn hold(lanes: &Lanes, tx: &mut Tx<'_>, items: &[(&Item, bool)]) -> Result<usize> {
     let identities: Vec<_> =
         items.iter().map(|(item, _)| (item.message.source(), item.message.id())).collect();
-    let accepted = inbox::accept(tx, &lanes.setup.name, &identities).await?;
+    let buckets = items.iter().map(|(item, _)| item.bucket).collect();
+    let accepted = inbox::accept(tx, &lanes.setup.name, &identities, buckets).await?;
     let new: Vec<_> = items.iter().zip(accepted).filter_map(|(item, new)| new.then_some(item)).collect();
     let horizon =
         inbox::horizon(tx, &lanes.setup, new.iter().map(|(item, _)| item.message.time()).min()).await?;

@@ -89,7 +89,7 @@ impl Dispatcher {
     }
 
     fn add_fresh(&mut self, feed: Feed) {
-        let Lanes { setup, partitions, .. } = &*self.lanes;
+        let Lanes { setup, partitions, share, .. } = &*self.lanes;
         self.waiting = feed.settled.zip(Some(feed.messages.first().map_or(i64::MAX, |first| first.offset)));
         let mut skipped = 0;
         for arrival in feed.messages {
@@ -97,12 +97,13 @@ impl Dispatcher {
             let Arrival { part, offset, stamp, message } = arrival;
             let careful = partitions.arrive(part, offset, stamp);
             let route = handler::choose(&setup.routes, &message);
-            if route.is_none() {
+            let mut item = Item::new(message, key, part, route, Origin::Fresh { offset, careful });
+            let ours = share.as_ref().is_none_or(|share| share.has(item.bucket));
+            if !ours || route.is_none() {
                 partitions.finish(part, offset);
-                skipped += 1;
+                skipped += usize::from(ours);
                 continue;
             }
-            let mut item = Item::new(message, key, part, route, Origin::Fresh { offset, careful });
             setup.strikes.apply(&mut item);
             self.queue.push(item);
         }

@@ -20,7 +20,7 @@ use std::{
 
 use dispatcher::Dispatcher;
 use evenkeel_store::{
-    Cause, Database, Error, Result,
+    Cause, Database, Error, Result, Tx,
     held::{self, Claim, HeldKeys, KeyHash, Side},
 };
 pub(crate) use strikes::Strikes;
@@ -30,7 +30,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{Received, consumer::Setup, inbox, offsets::Partitions};
+use crate::{Received, consumer::Setup, inbox, offsets::Partitions, sharded::Share};
 
 /// How long running handlers get to finish when the consumer stops.
 const FINISH_WITHIN: Duration = Duration::from_secs(4);
@@ -60,33 +60,52 @@ pub(crate) struct Lanes {
     setup: Arc<Setup>,
     pub(crate) partitions: Partitions,
     held: HeldKeys,
+    share: Option<Share>,
+    /// Whether local outboxes have their keys in common, as those of shards do.
+    common_keys: bool,
     for_handlers: Database,
     /// Signals that a held key may have fallen due.
     woken: Notify,
 }
 
 impl Lanes {
-    pub(crate) async fn take_over(setup: &Arc<Setup>, parts: Vec<String>) -> Result<Arc<Self>> {
+    pub(crate) async fn take_over(
+        setup: &Arc<Setup>,
+        parts: Vec<String>,
+        common_keys: bool,
+    ) -> Result<Arc<Self>> {
         let mut session = setup.database.session().await?;
         let mut tx = session.begin().await?;
+        let share = Share::take_over(&mut tx, setup).await?;
         let (partitions, crashed) = Partitions::take_over(&mut tx, setup, &parts).await?;
         let held = HeldKeys::new(Side::Consumer, &setup.name, parts, setup.retry);
         held.take_over(&mut tx, &crashed.iter().map(String::as_str).collect::<Vec<_>>()).await?;
         tx.commit().await?;
         held.load(&mut session).await?;
         let for_handlers = setup.database.for_handlers(setup.timeout + Duration::from_secs(2));
-        Ok(Arc::new(Self { setup: setup.clone(), partitions, held, for_handlers, woken: Notify::new() }))
+        Ok(Arc::new(Self {
+            setup: setup.clone(),
+            partitions,
+            held,
+            share,
+            common_keys,
+            for_handlers,
+            woken: Notify::new(),
+        }))
     }
 
     /// On Kafka a key is the same in every partition, since adding partitions moves it. Each local outbox has its own.
     fn key(&self, Arrival { part, message, .. }: &Arrival) -> KeyHash {
         let part = self.partitions.name(*part);
-        let scope = if part.starts_with(LOCAL) || message.key_bytes().is_none() { part } else { "" };
+        let scope = if (part.starts_with(LOCAL) && !self.common_keys) || message.key_bytes().is_none() {
+            part
+        } else {
+            ""
+        };
         self.held.key(scope, message.topic(), message.key_bytes(), message.id())
     }
 
     /// Finds out, before these messages are fed, whether another instance holds their keys.
-    #[cfg(feature = "kafka")]
     pub(crate) async fn look_up(&self, arrivals: &[Arrival]) -> Result<()> {
         let keyed = arrivals.iter().filter(|arrival| arrival.message.key_bytes().is_some());
         let keys: Vec<_> = keyed.map(|arrival| self.key(arrival)).collect();
@@ -94,6 +113,12 @@ impl Lanes {
             return Ok(());
         }
         self.held.look_up(&mut self.setup.database.session().await?, keys).await
+    }
+
+    /// On a shard, keeps these items' buckets there until the transaction ends.
+    async fn lock_buckets(&self, tx: &mut Tx<'_>, items: &[queue::Item]) -> Result<()> {
+        let Some(share) = &self.share else { return Ok(()) };
+        share.lock(tx, items.iter().map(|item| item.bucket).collect()).await
     }
 
     /// Handles what is fed until told to stop, and then lets the partitions go.

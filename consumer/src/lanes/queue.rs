@@ -2,7 +2,10 @@
 
 use std::collections::{HashMap, VecDeque, hash_map::Entry};
 
-use evenkeel_store::held::{Claimed, Fault, KeyHash};
+use evenkeel_store::{
+    Bucket,
+    held::{Claimed, Fault, KeyHash},
+};
 
 use crate::Received;
 
@@ -10,6 +13,8 @@ use crate::Received;
 pub(super) struct Item {
     pub(super) message: Received,
     pub(super) key: KeyHash,
+    /// That of its key, or else of its id.
+    pub(super) bucket: Bucket,
     pub(super) part: usize,
     pub(super) route: Option<usize>,
     pub(super) origin: Origin,
@@ -44,7 +49,8 @@ impl Item {
         route: Option<usize>,
         origin: Origin,
     ) -> Self {
-        Self { message, key, part, route, origin, limit: usize::MAX, fault: None, conflicts: 0 }
+        let bucket = Bucket::of(message.key_bytes().unwrap_or(message.id().as_bytes()));
+        Self { message, key, bucket, part, route, origin, limit: usize::MAX, fault: None, conflicts: 0 }
     }
 
     pub(super) fn claimed(&self) -> Option<&Claimed> {

@@ -24,7 +24,7 @@ pub(super) fn received_headers(received: &Received) -> Value {
 pub(super) async fn message(dashboard: &Dashboard, message: &MessageStatus) -> Result<Value> {
     let mut shown = json!(message);
     if dashboard.mask.is_on()
-        && let Some(record) = Messages::new(&dashboard.database).contents(message).await?.iter().next()
+        && let Some(record) = Messages::new(&dashboard.outbox).contents(message).await?.iter().next()
     {
         shown[CONTEXT] = dashboard.mask.context(headers(&record), record.payload);
     }
@@ -45,7 +45,7 @@ pub(super) async fn letter(dashboard: &Dashboard, letter: &DeadLetter) -> Result
 pub(super) async fn groups(dashboard: &Dashboard, of_consumers: bool) -> Result<Vec<Group>> {
     let groups = match of_consumers {
         true => DeadLetters::new(&dashboard.consumers).failures(GROUPS).await?,
-        false => Messages::new(&dashboard.database).failures(GROUPS).await?,
+        false => Messages::new(&dashboard.outbox).failures(GROUPS).await?,
     };
     let mut shown = Vec::new();
     for mut group in groups {
@@ -91,7 +91,7 @@ async fn examples(
         }
     } else {
         let filter = Filter { id, error, ..Filter::status(Status::Failed) };
-        for it in Messages::new(&dashboard.database).list(&filter, None, limit).await? {
+        for it in Messages::new(&dashboard.outbox).list(&filter, None, limit).await? {
             found.push(message(dashboard, &it).await?);
         }
     }

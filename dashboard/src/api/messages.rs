@@ -3,13 +3,15 @@
 use evenkeel_consumer::{DeadLetterFilter, DeadLetters, Progress, State};
 use evenkeel_ops::{Act, Role};
 use evenkeel_outbox::{Filter, Messages, Status};
-use evenkeel_store::{Error, Result};
+use evenkeel_store::{Error, Result, held::Group};
 use serde_json::{Value, json};
 
 use super::masked_errors as masked;
 use crate::{
+    Dashboard,
     operation::{Call, Operation},
     param::{Param, boolean, one_of, paging, text, time},
+    shards::shard,
 };
 
 /// The most of a payload that is given.
@@ -17,8 +19,9 @@ const PAYLOAD_BYTES: usize = 1 << 20;
 pub(crate) const STATUSES: [&str; 6] = ["pending", "published", "scheduled", "held", "failed", "discarded"];
 const STATES: [&str; 4] = ["parked", "retrying", "held", "discarded"];
 
-fn matching() -> [Param; 5] {
+fn matching() -> [Param; 6] {
     [
+        shard(),
         text("topic", "Only this topic's"),
         text("key", "Only this key's"),
         text("error", "Only those that last failed with exactly this"),
@@ -90,10 +93,10 @@ pub(super) fn operations() -> Vec<Operation> {
         post_letters(
             "/dead-letters/retry",
             "Has them handled now",
-            (|call| decide_letters(call, "dead_letters.retry")) as fn(_) -> _,
+            (|call| decide(call, "dead_letters.retry")) as fn(_) -> _,
         ),
         post_letters("/dead-letters/discard", "Gives them up, so that those behind them go on", |call| {
-            decide_letters(call, "dead_letters.discard")
+            decide(call, "dead_letters.discard")
         }),
     ]
 }
@@ -135,7 +138,7 @@ async fn letter_filter(call: &Call, id: Option<String>) -> Result<DeadLetterFilt
 pub(crate) async fn list(call: Call) -> Result<Value> {
     let ((before, limit), filter) = (call.window()?, filter(&call, None).await?);
     let mut shown = Vec::new();
-    for message in Messages::new(&call.dashboard.database).list(&filter, before, limit).await? {
+    for message in Messages::new(&call.dashboard.outbox).list(&filter, before, limit).await? {
         shown.push(masked::message(&call.dashboard, &message).await?);
     }
     call.page(shown, |message| message["seq"].as_i64().unwrap_or_default())
@@ -152,23 +155,71 @@ pub(crate) async fn letters(call: Call) -> Result<Value> {
 }
 
 pub(crate) async fn statuses(call: Call) -> Result<Value> {
-    let (messages, mut found) = (Messages::new(&call.dashboard.database), Vec::new());
-    for id in call.get::<Vec<String>>("id")? {
-        if let Some(message) = messages.get(&id).await? {
-            found.push(masked::message(&call.dashboard, &message).await?);
+    let (ids, mut found) = (&call.get::<Vec<String>>("id")?, Vec::new());
+    let ask = |place: Dashboard| async move {
+        let mut found = Vec::new();
+        for id in ids {
+            if let Some(message) = Messages::new(&place.outbox).get(id).await? {
+                found.push(masked::message(&place, &message).await?);
+            }
         }
+        Ok(found)
+    };
+    // One that is left out is taken for unknown, so every shard must answer.
+    for (_, answer) in call.dashboard.ask_all(ask).await? {
+        found.extend(answer?);
     }
     Ok(found.into())
 }
 
 pub(crate) async fn failures(Call { dashboard, .. }: Call) -> Result<Value> {
-    let relay = masked::groups(&dashboard, false).await?;
-    Ok(json!({ "relay": relay, "consumers": masked::groups(&dashboard, true).await? }))
+    let shown = async |of_consumers| {
+        let answers =
+            dashboard.gather(|place| async move { masked::groups(&place, of_consumers).await }).await?;
+        let mut all = Vec::<Group>::new();
+        for group in answers.into_iter().flat_map(|(_, groups)| groups) {
+            match all.iter_mut().find(|known| (&known.owner, &known.error) == (&group.owner, &group.error)) {
+                Some(known) => {
+                    (known.count, known.oldest) = (known.count + group.count, known.oldest.min(group.oldest))
+                }
+                None => all.push(group),
+            }
+        }
+        all.sort_by_key(|group| -group.count);
+        Ok::<_, Error>(all)
+    };
+    Ok(json!({ "relay": shown(false).await?, "consumers": shown(true).await? }))
+}
+
+/// On shards, a message may be in one's outbox and reach a consumer on another.
+pub(crate) async fn follow(call: Call) -> Result<Value> {
+    let (mut journeys, mut failure) = (Vec::new(), None);
+    for (_, answer) in call.dashboard.ask_all(|place| follow_within(call.at(place))).await? {
+        journeys.extend(
+            answer.map_err(|error| failure = Some(Error::Unavailable(error.to_string()))).ok().flatten(),
+        );
+    }
+    let receptions = journeys.iter().filter_map(|journey| journey["consumers"].as_array()).flatten();
+    let mut consumers: Vec<_> = receptions.cloned().collect();
+    consumers.sort_by_key(|it| (it["consumer"].as_str().map(String::from), it["received_at"].is_null()));
+    consumers.dedup_by(|a, b| a["consumer"] == b["consumer"]);
+    let fullest =
+        journeys.into_iter().min_by_key(|journey| (journey["status"].is_null(), journey["topic"].is_null()));
+    let id = call.get::<String>("id")?;
+    let mut journey = fullest.ok_or_else(|| {
+        failure.unwrap_or_else(|| {
+            Error::Missing(format!(
+                "no message has the id {id:.100?}: it was never committed, or retention has removed it"
+            ))
+        })
+    })?;
+    journey["consumers"] = consumers.into();
+    Ok(journey)
 }
 
 /// A message from another service's outbox is known only to the consumers here, and has no `status`.
-pub(crate) async fn follow(call: Call) -> Result<Value> {
-    let (id, messages) = (call.get::<String>("id")?, Messages::new(&call.dashboard.database));
+async fn follow_within(call: Call) -> Result<Option<Value>> {
+    let (id, messages) = (call.get::<String>("id")?, Messages::new(&call.dashboard.outbox));
     let message = messages.get(&id).await?;
     let consumers = Progress::new(&call.dashboard.consumers)
         .follow(&id, message.as_ref().map(|it| it.topic.as_str()))
@@ -189,15 +240,11 @@ pub(crate) async fn follow(call: Call) -> Result<Value> {
             show_payload(received.payload(), &call, &mut journey);
             journey
         }
-        (None, None) if consumers.is_empty() => {
-            return Err(Error::Missing(format!(
-                "no message has the id {id:.100?}: it was never committed, or retention has removed it"
-            )));
-        }
+        (None, None) if consumers.is_empty() => return Ok(None),
         (None, None) => json!({ "id": id }),
     };
     journey["consumers"] = json!(consumers);
-    Ok(journey)
+    Ok(Some(journey))
 }
 
 fn show_payload(payload: Option<&[u8]>, call: &Call, journey: &mut Value) {
@@ -230,8 +277,31 @@ fn chosen(call: &Call) -> Result<Vec<Option<String>>> {
     }
 }
 
+/// Makes a change in every place, and adds the counts up. A shard that is down stops no other, and is reported.
 async fn decide(call: Call, action: &'static str) -> Result<Value> {
-    let (messages, mut count) = (Messages::new(&call.dashboard.database), 0);
+    let (mut count, mut failure) = (0, None);
+    for place in call.dashboard.places().await? {
+        let name = place.place_name().to_owned();
+        let changed = match action.starts_with("messages.") {
+            true => decide_messages(call.at(place), action).await,
+            false => decide_letters(call.at(place), action).await,
+        };
+        count += changed.map_err(|error| failure = Some((name, error))).unwrap_or(0);
+    }
+    match failure {
+        Some((name, error)) if count > 0 => {
+            tracing::warn!("{action} failed on the shard {name}: {error}");
+            Err(Error::Conflict(format!(
+                "it failed on the shard {name}; messages changed on the others: {count}"
+            )))
+        }
+        Some((_, error)) => Err(error),
+        None => Ok(json!({ "count": count })),
+    }
+}
+
+async fn decide_messages(call: Call, action: &'static str) -> Result<u64> {
+    let (messages, mut count) = (Messages::new(&call.dashboard.outbox), 0);
     for id in chosen(&call)? {
         let mut filter = filter(&call, id).await?;
         // The messages that wait behind a failure are sound, and nobody means to lose them unless they say so.
@@ -250,10 +320,10 @@ async fn decide(call: Call, action: &'static str) -> Result<Value> {
             Act::on_messages(&call.user, action, filter.id.as_deref(), &given).reason(call.text("reason"));
         count += act.around(&call.dashboard.database, change).await?;
     }
-    Ok(json!({ "count": count }))
+    Ok(count)
 }
 
-async fn decide_letters(call: Call, action: &'static str) -> Result<Value> {
+async fn decide_letters(call: Call, action: &'static str) -> Result<u64> {
     let (letters, discard, mut count) =
         (DeadLetters::new(&call.dashboard.consumers), action == "dead_letters.discard", 0);
     if discard && call.input.contains_key("ids") && call.text("consumer").is_none() {
@@ -268,5 +338,5 @@ async fn decide_letters(call: Call, action: &'static str) -> Result<Value> {
             Act::on_messages(&call.user, action, filter.id.as_deref(), &given).reason(call.text("reason"));
         count += act.around(&call.dashboard.database, change).await?;
     }
-    Ok(json!({ "count": count }))
+    Ok(count)
 }

@@ -8,8 +8,15 @@ pub(super) const SCHEMAS: &[(&str, &str)] = &[
     (
         "Status",
         "at:time outbox:Backlog oldest_pending_seconds:integer leaders:[Leader] paused:[Pause] consumers:[Held] lag:{integer}
-         open:[Sum] proposed:[Sum] jobs:[Job] transactions:Unfinished",
+         open:[Sum] proposed:[Sum] jobs:[Job] transactions:Unfinished shards:[Shard]",
     ),
+    (
+        "Shard",
+        "shard:string url:string error:string? buckets:integer ranges:string moving:[Moving] replicas:[Replica]
+         outbox:Backlog? leader:string?",
+    ),
+    ("Moving", "ranges:string step:string peer:string"),
+    ("Replica", "replica:string seconds:any? error:string? healthy:boolean"),
     ("Aging", "ages:[Age] waiting:integer"),
     ("Age", "label:string count:integer sums:[Sum] since:string? until:string?"),
     ("Backlog", "pending:integer oldest_pending:time? scheduled:integer held:integer failed:integer"),

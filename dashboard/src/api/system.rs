@@ -7,6 +7,7 @@ use evenkeel_store::{Error, Pause, Result};
 use serde_json::{Value, json};
 
 use crate::{
+    Dashboard,
     operation::{Call, Operation},
     param::{integer, text},
 };
@@ -14,7 +15,8 @@ use crate::{
 pub(super) fn operations() -> Vec<Operation> {
     let service = || {
         [
-            text("service", "Its name, such as relay:default or consumer:billing").required(),
+            text("service", "Its name, such as relay:default, consumer:billing or relay:default@SHARD")
+                .required(),
             text("reason", "Why, for the audit log"),
         ]
     };
@@ -25,6 +27,8 @@ pub(super) fn operations() -> Vec<Operation> {
             .returns("[Point]"),
         Operation::get("/alerts", "The latest alerts", alerts).returns("[Alert]"),
         Operation::get("/instances", "The processes that are running", instances).returns("[Instance]"),
+        Operation::get("/shards", "Each shard's buckets, moves, backlog and replicas", shards)
+            .returns("[Shard]"),
         Operation::get("/services", "The relays and consumers", services).returns("[Service]"),
         Operation::post(
             "/services/pause",
@@ -71,21 +75,36 @@ pub(crate) async fn services(Call { dashboard, .. }: Call) -> Result<Value> {
         let leader = measures.leaders.iter().find(|leader| leader.lease == name).map(|leader| &leader.holder);
         services.push(json!({ "name": name, "about": reads, "pausable": pausable, "paused": paused, "leader": leader, "lag": lag }));
     };
-    for (name, publisher) in Messages::new(&dashboard.database).subscriptions().await? {
-        let about = if publisher == "local" {
-            "hands messages to local consumers".into()
-        } else {
-            format!("publishes to {publisher}")
-        };
-        add(format!("relay:{name}"), about, true, Some(&measures.outbox.pending));
-    }
-    for position in Progress::new(&dashboard.consumers).positions().await? {
-        let (on_kafka, topics) = (!position.topics.is_empty(), Vec::from_iter(position.topics).join(", "));
-        let about =
-            if on_kafka { format!("reads {topics}") } else { "runs and pauses with its relay".into() };
-        add(format!("consumer:{}", position.consumer), about, on_kafka, measures.lag.get(&position.consumer));
+    let ask = |place: Dashboard| async move {
+        Ok((
+            Messages::new(&place.outbox).subscriptions().await?,
+            Progress::new(&place.consumers).positions().await?,
+        ))
+    };
+    for (place, (subscriptions, positions)) in dashboard.gather(ask).await? {
+        let pending = measures.pending_on(place.shard.as_deref());
+        for (name, publisher) in subscriptions {
+            let about = if publisher == "local" {
+                "hands messages to local consumers".into()
+            } else {
+                format!("publishes to {publisher}")
+            };
+            add(place.here(&format!("relay:{name}")), about, true, Some(&pending));
+        }
+        for position in positions {
+            let (on_kafka, topics) =
+                (!position.topics.is_empty(), Vec::from_iter(position.topics).join(", "));
+            let about =
+                if on_kafka { format!("reads {topics}") } else { "runs and pauses with its relay".into() };
+            let name = place.here(&format!("consumer:{}", position.consumer));
+            add(name, about, on_kafka, measures.lag.get(&position.consumer));
+        }
     }
     Ok(services.into())
+}
+
+pub(crate) async fn shards(Call { dashboard, .. }: Call) -> Result<Value> {
+    Ok(json!(dashboard.shard_measures().await?))
 }
 
 async fn switch(call: Call, pause: bool) -> Result<Value> {
@@ -103,8 +122,12 @@ async fn switch(call: Call, pause: bool) -> Result<Value> {
         .reason(call.text("reason"));
     // The consumers may have a database of their own, so the entry comes first.
     act.after(json!({ "paused": pause })).record(&mut dashboard.database.session().await?).await?;
-    let database = if service.starts_with("consumer:") { &dashboard.consumers } else { &dashboard.database };
+    let on_shard =
+        |place: Dashboard| Some((service.strip_suffix(&format!("@{}", place.shard.as_ref()?))?, place));
+    let found = dashboard.places().await?.into_iter().find_map(on_shard);
+    let (service, place) = found.unwrap_or((&service, dashboard.clone()));
+    let database = if service.starts_with("consumer:") { &place.consumers } else { &place.outbox };
     Ok(
-        json!({ "changed": Pause::set(&mut database.session().await?, &service, pause.then(|| user.name())).await? }),
+        json!({ "changed": Pause::set(&mut database.session().await?, service, pause.then(|| user.name())).await? }),
     )
 }

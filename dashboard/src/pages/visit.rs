@@ -149,6 +149,7 @@ impl Visit {
             .filter(|role| self.user.as_ref().is_some_and(|user| user.role() >= **role))
             .collect();
         let context = json!({
+            "places": self.dashboard.place_names(),
             "base": self.base, "path": self.parts.uri.path(), "here": self.here(), "query": query, "csrf": self.form_token(),
             "user": self.user, "may": may, "own_login": self.dashboard.login.is_none(), "notice": notice, "awaiting": awaiting, "data": data,
         });

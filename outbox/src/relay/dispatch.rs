@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Mutex,
+    sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -12,7 +12,10 @@ use evenkeel_store::{
 };
 
 use super::{Relay, schedule};
-use crate::Publisher;
+use crate::{
+    Publisher,
+    handover::{Gates, SIGNALS},
+};
 
 /// The messages of a page that were not published.
 #[derive(Default)]
@@ -37,6 +40,7 @@ pub(super) struct Dispatch<'a> {
     relay: &'a Relay,
     lease: &'a Lease,
     held: HeldKeys,
+    gates: Mutex<Gates>,
     published: metrics::Counter,
     rejected: metrics::Counter,
     /// How long the publisher last asked to wait for an outcome.
@@ -45,10 +49,22 @@ pub(super) struct Dispatch<'a> {
 
 impl<'a> Dispatch<'a> {
     pub(super) fn new(relay: &'a Relay, lease: &'a Lease, held: HeldKeys) -> Self {
-        let counter = |name| metrics::counter!(name, "subscription" => relay.subscription.clone());
+        let counter = |name| metrics::counter!(name, relay.labels());
         let (published, rejected) =
             (counter("evenkeel_published_total"), counter("evenkeel_publish_failures_total"));
-        Self { relay, lease, held, published, rejected, wait: Mutex::default() }
+        Self { relay, lease, held, gates: Mutex::default(), published, rejected, wait: Mutex::default() }
+    }
+
+    /// Reads the gates, and then the held keys, among which are those that came when a gate opened.
+    pub(super) async fn load(&self) -> Result<()> {
+        let mut session = self.relay.database.session().await?;
+        let gates = Gates::read(&mut session).await?;
+        *self.gates() = gates;
+        self.held.load(&mut session).await
+    }
+
+    fn gates(&self) -> MutexGuard<'_, Gates> {
+        self.gates.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// If a message's outcome has been left open since the last call, when to ask again.
@@ -68,7 +84,10 @@ impl<'a> Dispatch<'a> {
     ) -> Result<Aside<'r>> {
         let (records, count) =
             (|| pages.iter().flat_map(Records::iter), pages.iter().map(Records::len).sum());
-        let mut held = HashSet::new();
+        if records().any(|record| record.topic == SIGNALS) {
+            self.load().await?;
+        }
+        let (gates, mut held) = (self.gates().clone(), HashSet::new());
         if !self.held.is_unused() && count > 0 {
             let keys = records().map(|record| self.key(&record)).collect();
             held = self.held.among(&mut self.relay.database.session().await?, keys).await?;
@@ -77,9 +96,11 @@ impl<'a> Dispatch<'a> {
         for record in records() {
             if record.deliver_at.is_some() {
                 aside.scheduled.push(record);
-            } else if !held.is_empty() && held.contains(&self.key(&record)) {
+            } else if [crate::INVALIDATIONS, SIGNALS].contains(&record.topic) {
+                continue;
+            } else if gates.stop(&record) || (!held.is_empty() && held.contains(&self.key(&record))) {
                 aside.held.push((record, None));
-            } else if record.topic != crate::INVALIDATIONS {
+            } else {
                 free.push(record);
             }
         }
@@ -99,7 +120,12 @@ impl<'a> Dispatch<'a> {
                 fault: fault.as_ref(),
             })
             .collect();
+        let gates = self.gates().clone();
+        let gates = gates.lock(tx).await?;
         self.held.hold(tx, &holds).await?;
+        let gated: HashSet<_> =
+            holds.iter().filter(|hold| gates.stop(&hold.record)).map(|hold| hold.key).collect();
+        self.held.suspend(tx, gated.into_iter().collect()).await?;
         schedule::keep(tx, &aside.scheduled).await
     }
 

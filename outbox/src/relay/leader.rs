@@ -64,19 +64,14 @@ impl<'a> Leader<'a> {
         position.save(&mut tx, name).await?;
         held.take_over(&mut tx, &[]).await?;
         tx.commit().await?;
-        held.load(&mut session).await?;
+        drop(session);
+        let dispatch = Dispatch::new(relay, lease, held);
+        dispatch.load().await?;
 
-        tracing::info!("the relay leads, and publishes to {}", publisher.kind());
-        metrics::gauge!("evenkeel_relay_leader", "subscription" => name.clone()).set(1);
+        tracing::info!("{} leads, and publishes to {}", relay.title(), publisher.kind());
+        relay.set_leading(true);
         let positions = Mutex::new(Positions { published: position.clone(), saved: position });
-        Ok(Self {
-            relay,
-            lease,
-            source,
-            dispatch: Dispatch::new(relay, lease, held),
-            positions,
-            advanced: Notify::new(),
-        })
+        Ok(Self { relay, lease, source, dispatch, positions, advanced: Notify::new() })
     }
 
     async fn reader(&self) -> Reader {

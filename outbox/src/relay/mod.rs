@@ -4,6 +4,7 @@ mod dispatch;
 mod leader;
 mod poll;
 pub(crate) mod schedule;
+mod sharing;
 mod subscription;
 
 use std::time::Duration;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use evenkeel_store::{Database, Error, Health, Lease, Pause, Result, RetryPolicy, Supervisor, holder_name};
 use leader::Leader;
 pub(crate) use poll::wake;
+pub use sharing::Sharing;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -30,6 +32,7 @@ pub struct Relay {
     retry: RetryPolicy,
     switch_publisher: bool,
     health: Health,
+    seat: sharing::Seat,
 }
 
 impl Relay {
@@ -44,6 +47,7 @@ impl Relay {
             retry: RetryPolicy { max_attempts: 22, ..RetryPolicy::default() },
             switch_publisher: false,
             health: Health::default(),
+            seat: sharing::Seat::default(),
         }
     }
 
@@ -118,7 +122,7 @@ impl Relay {
     }
 
     async fn serve(&self, publisher: &mut impl Publisher, stop: &CancellationToken) -> Result<()> {
-        let mut supervisor = Supervisor::new("the relay".into(), &self.database, &self.health);
+        let mut supervisor = Supervisor::new(self.title(), &self.database, &self.health);
         stop.run_until_cancelled(supervisor.start()).await.transpose()?;
         let holder = holder_name();
         let mut has_led = false;
@@ -156,7 +160,7 @@ impl Relay {
             led = lead => led,
             lost = lease.keep() => Err(lost),
         };
-        metrics::gauge!("evenkeel_relay_leader", "subscription" => self.subscription.clone()).set(0);
+        self.set_leading(false);
         publisher.close().await;
         // A standby may reach what this instance cannot. If this fails too, the lease runs out by itself.
         let _ = timeout(Duration::from_secs(1), lease.release()).await;
@@ -171,7 +175,7 @@ impl Relay {
                 return Ok(lease);
             }
             if !std::mem::replace(&mut announced, true) {
-                tracing::info!("the relay is standing by: another instance leads");
+                tracing::info!("{} is standing by: another instance leads", self.title());
             }
             self.health.beat();
             sleep((self.lease / 20).min(Duration::from_secs(1))).await;

@@ -28,7 +28,8 @@ pub(crate) async fn keep(on: &mut impl Executor, records: &[Record<'_>]) -> Resu
 
 /// Appends a batch of those that are due, and returns whether there were any.
 pub(super) async fn append_due(database: &Database, lease: &Lease) -> Result<bool> {
-    let due = sql("SELECT place, size FROM evenkeel_held WHERE state = 'scheduled' AND due_at <= {now}
+    let due = sql("SELECT place, size FROM evenkeel_held
+                   WHERE state = 'scheduled' AND due_at <= {now} AND side = 'relay'
                    ORDER BY state, due_at, place");
     let mut session = database.session().await?;
     if due.clone().push("LIMIT 1").optional(&mut session).await?.is_none() {

@@ -37,7 +37,7 @@ pub(crate) enum Reach {
 impl From<Settings> for Feed {
     fn from(mut settings: Settings) -> Self {
         // MySQL and SQLite compare times as text in this spelling, and would misread ISO 8601 in silence.
-        if settings.database.as_ref().is_some_and(|url| url.dialect() != Dialect::Postgres) {
+        if settings.dialect().is_some_and(|dialect| dialect != Dialect::Postgres) {
             let bounds =
                 settings.args.iter_mut().filter(|arg| matches!(arg.as_str(), "period.start" | "period.end"));
             bounds.for_each(|arg| *arg += ".utc");
@@ -82,9 +82,14 @@ impl Feed {
         if let Origin::Settings(settings) = &self.0 { Some(settings) } else { None }
     }
 
-    /// Its database, if it is a table or a query.
+    /// Its database, if it is a table or a query in just one.
     pub fn database(&self) -> Option<&DatabaseUrl> {
         self.settings()?.database.as_ref()
+    }
+
+    /// Its database, or its shards.
+    pub fn databases(&self) -> impl Iterator<Item = &DatabaseUrl> {
+        self.settings().into_iter().flat_map(Settings::databases)
     }
 
     /// A file's rows are remembered. All other sources are read again.
@@ -109,7 +114,7 @@ impl Feed {
             return !self.is_periodic();
         };
         let is_bound = |name: &str| name.starts_with("period.");
-        let widens = settings.database.is_some() && settings.args.iter().all(|name| is_bound(name));
+        let widens = settings.dialect().is_some() && settings.args.iter().all(|name| is_bound(name));
         (widens || self.has_lookup())
             && settings.filter.iter().flat_map(|text| Variables::names(text)).all(is_bound)
     }

@@ -167,7 +167,9 @@ fn target(on: Option<Hand>, job: &Job) -> Result<(Hand, &DatabaseUrl)> {
     match hands.filter_map(|hand| Some((hand, job.feed(hand).database()?))).collect::<Vec<_>>()[..] {
         [only] => Ok(only),
         _ => Err(Error::Invalid(
-            "`on` must be \"left\" or \"right\", and name a side with a `database`".into(),
+            "`on` must be \"left\" or \"right\", and name a side with a `database`; to change rows on `shards`, \
+             `publish` a message for a sharded consumer"
+                .into(),
         )),
     }
 }

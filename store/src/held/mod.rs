@@ -19,6 +19,7 @@
 mod claim;
 mod filter;
 mod review;
+mod transfer;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -29,9 +30,10 @@ pub use claim::{Claim, Claimed, read};
 use filter::Filter;
 use jiff::Timestamp;
 pub use review::{Attempt, Decision, Entry, Group, Selection, State, sweep};
+pub use transfer::Transfer;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{Error, Executor, Insert, Record, Result, RetryPolicy, Row, Tx, Value, sql};
+use crate::{Bucket, Error, Executor, Insert, Record, Result, RetryPolicy, Row, Tx, Value, sql};
 
 const MAX_ERROR_CHARS: usize = 2000;
 const MAX_HISTORY: usize = 20;
@@ -275,10 +277,20 @@ fn as_filter(error: &str) -> String {
 
 /// The columns that copy messages into `evenkeel_held`, payload included, so that they pin nothing in a log.
 pub fn copies<'a>(side: Side, owner: &'a str, records: &[Record<'a>]) -> Insert<'a> {
+    copies_under(side.name(), side, owner, records)
+}
+
+fn copies_under<'a>(name: &'a str, side: Side, owner: &'a str, records: &[Record<'a>]) -> Insert<'a> {
+    // With no key, a message stays with its relay, and a consumer spreads it by its id.
+    let bucket = |record: &Record<'_>| {
+        let key = record.key.or((side == Side::Consumer).then_some(record.id.as_bytes()));
+        key.map(|key| i64::from(Bucket::of(key).number()))
+    };
     let records = records.iter();
     Insert::into("evenkeel_held")
-        .constant("side", side.name())
+        .constant("side", name)
         .constant("owner", owner)
+        .column("bucket", records.clone().map(bucket))
         .column("log_seq", records.clone().map(|record| record.seq))
         .column("size", records.clone().map(Record::size))
         .column("id", records.clone().map(|record| record.id))

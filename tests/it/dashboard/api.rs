@@ -58,7 +58,7 @@ async fn every_operation_answers_as_described(db: Db) {
 
     let (why, none) = (|| json!({ "reason": "because" }), || json!({}));
     let (one, case) = (small.id.to_string(), large.discrepancy.to_string());
-    let gets = "status history alerts instances services messages failures dead-letters jobs runs discrepancies discrepancies/aging compensations audit me users";
+    let gets = "status history alerts instances services shards messages failures dead-letters jobs runs discrepancies discrepancies/aging compensations audit me users";
     let mut calls: Vec<_> = gets.split(' ').map(|path| (path, String::new(), None)).collect();
     calls.extend([
         ("messages/statuses", "?id=good&id=lost&id=unknown".into(), None),

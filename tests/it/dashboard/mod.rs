@@ -5,6 +5,7 @@ mod api;
 mod browser;
 mod operations;
 mod pages;
+mod shards;
 mod transactions;
 
 use std::collections::BTreeMap;

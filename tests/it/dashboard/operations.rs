@@ -68,7 +68,10 @@ async fn a_paused_service_stops_in_every_process_and_its_lag_shows() {
         .filter(|word| word.starts_with("evenkeel_"));
     let after_a_fault =
         ["evenkeel_consumer_losses_total", "evenkeel_consumer_messages", "evenkeel_alerts_total"];
-    for metric in named.filter(|metric| !after_a_fault.contains(metric)) {
+    let in_the_shards_tests = ["evenkeel_shard_up", "evenkeel_replica_healthy"];
+    for metric in
+        named.filter(|metric| !after_a_fault.contains(metric) && !in_the_shards_tests.contains(metric))
+    {
         assert!(metrics.contains(&format!("# TYPE {metric} ")), "{metric} is not in {metrics}");
     }
     consume.terminate().await;

@@ -1,4 +1,4 @@
-//! A table or a query, read in one read-only snapshot on a connection of its own.
+//! A table or a query, read in one read-only snapshot of each database, on a connection of its own.
 
 #[cfg(feature = "mysql")]
 mod mysql;
@@ -6,12 +6,13 @@ mod mysql;
 mod postgres;
 #[cfg(feature = "postgres")]
 mod postgres_binary;
+mod snapshot;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 
 use std::time::Duration;
 
-use evenkeel_store::{Cause, DatabaseUrl, Dialect};
+use evenkeel_store::{Cause, DatabaseUrl, Dialect, Schema};
 
 use super::{Request, Sink, Source, Wanted};
 use crate::{
@@ -22,9 +23,18 @@ use crate::{
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Database {
-    url: DatabaseUrl,
-    relation: Relation,
+    /// One, or one for each shard.
+    members: Vec<Member>,
     lookup: Option<String>,
+    sharded: bool,
+    max_lag: Duration,
+    schema: Option<Schema>,
+}
+
+struct Member {
+    url: DatabaseUrl,
+    replica: Option<DatabaseUrl>,
+    relation: Relation,
 }
 
 /// What is read.
@@ -40,47 +50,63 @@ struct Relation {
 }
 
 impl Database {
-    pub(super) fn new(url: &DatabaseUrl, settings: &Settings, variables: &Variables) -> Result<Self> {
-        let relation = match (&settings.table, &settings.query) {
-            (Some(table), None) => Relation::table(url, table),
-            (None, Some(query)) => {
-                let args = settings.args.iter().map(|name| variables.get(name).map(str::to_owned));
-                Relation::query(url, query, args.collect::<Result<_>>()?)
+    pub(super) fn new(settings: &Settings, variables: &Variables) -> Result<Self> {
+        let urls: Vec<_> = settings.databases().collect();
+        if ![0, urls.len()].contains(&settings.replica.len()) {
+            return Err(invalid!(
+                "`replica` needs one URL for the `database`, or one for each of the `shards`"
+            ));
+        }
+        let member = |(index, url): (usize, &&DatabaseUrl)| {
+            if urls[..index].contains(url) || url.dialect() != urls[0].dialect() {
+                return Err(invalid!("`shards` must be distinct databases of one kind, and {url} is not"));
             }
-            _ => return Err(invalid!("{url} needs either a `table`, as in URL#table, or a `query`")),
+            let relation = match (&settings.table, &settings.query) {
+                (Some(table), None) => Relation::table(url, table),
+                (None, Some(query)) => {
+                    let args = settings.args.iter().map(|name| variables.get(name).map(str::to_owned));
+                    Relation::query(url, query, args.collect::<Result<_>>()?)
+                }
+                _ => return Err(invalid!("{url} needs either a `table`, as in URL#table, or a `query`")),
+            };
+            let replica = settings.replica.get(index).filter(|replica| replica != url).cloned();
+            Ok(Member { url: (*url).clone(), replica, relation })
         };
-        Ok(Self { url: url.clone(), relation, lookup: settings.lookup.clone().map(|lookup| lookup.0) })
+        Ok(Self {
+            members: urls.iter().enumerate().map(member).collect::<Result<_>>()?,
+            lookup: settings.lookup.clone().map(|lookup| lookup.0),
+            sharded: !settings.shards.is_empty(),
+            max_lag: settings.max_lag.map_or(Duration::from_secs(30), |lag| lag.unsigned_abs()),
+            schema: settings.evenkeel_schema.clone(),
+        })
+    }
+
+    async fn read_all(&self, request: &Request, sink: &mut dyn Sink) -> Result<()> {
+        for (member, snapshot) in self.members.iter().zip(self.snapshots(request).await?) {
+            let relation = match self.lookup.as_ref().zip(request.key()) {
+                Some((lookup, key)) => {
+                    &Relation::query(&member.url, lookup, key.iter().map(|(_, text)| text.clone()).collect())
+                }
+                None => &member.relation,
+            };
+            snapshot
+                .read(relation, request, sink)
+                .await
+                .map_err(|failure| failure.explain(&relation.name))?;
+        }
+        Ok(())
     }
 }
 
 impl Source for Database {
     fn read(&self, request: &Request, sink: &mut dyn Sink) -> Result<()> {
-        let relation = match self.lookup.as_ref().zip(request.key()) {
-            Some((lookup, key)) => {
-                &Relation::query(&self.url, lookup, key.iter().map(|(_, text)| text.clone()).collect())
-            }
-            None => &self.relation,
-        };
         // A runtime on this thread spares every row a hop between threads.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|error| Error::unavailable(format!("{}: {error}", relation.name)))?;
-        let read = runtime.block_on(async {
-            match self.url.dialect() {
-                #[cfg(feature = "postgres")]
-                Dialect::Postgres => postgres::read(&self.url, relation, request, sink).await,
-                #[cfg(feature = "mysql")]
-                Dialect::MySql => mysql::read(&self.url, relation, request, sink).await,
-                #[cfg(feature = "sqlite")]
-                Dialect::Sqlite => sqlite::read(&self.url, relation, request, sink).await,
-                #[allow(unreachable_patterns, reason = "reachable when a database's feature is off")]
-                _ => {
-                    Err(invalid!("{} needs evenkeel-compare's cargo feature for its database", self.url)
-                        .into())
-                }
-            }
-        });
+        let runtime =
+            runtime.map_err(|error| Error::unavailable(format!("cannot read a database: {error}")))?;
+        let read = runtime.block_on(self.read_all(request, sink));
         runtime.shutdown_background();
-        read.map_err(|failure| failure.explain(&relation.name))
+        read
     }
 }
 

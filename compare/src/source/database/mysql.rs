@@ -13,19 +13,21 @@ use sqlx::{
 use super::{Failure, Relation, connect, positions, undecodable};
 use crate::{Column, Decimal, Part, Precision, Request, Result, Row, Sink, Type, Value, value::decimal};
 
+pub(super) const BEGIN: &str =
+    "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY";
+
+pub(super) async fn open(url: &DatabaseUrl) -> Result<MySqlConnection, Failure> {
+    let options = url.expose().parse::<MySqlConnectOptions>().map_err(Failure::Connecting)?;
+    // The user's query runs in the server's own SQL mode, and a TIMESTAMP arrives in UTC.
+    connect(options.pipes_as_concat(false).timezone("+00:00".to_owned()).connect()).await
+}
+
 pub(super) async fn read(
-    url: &DatabaseUrl,
+    mut connection: MySqlConnection,
     relation: &Relation,
     request: &Request,
     sink: &mut dyn Sink,
 ) -> Result<(), Failure> {
-    let options = url.expose().parse::<MySqlConnectOptions>().map_err(Failure::Connecting)?;
-    // The user's query runs in the server's own SQL mode, and a TIMESTAMP arrives in UTC.
-    let options = options.pipes_as_concat(false).timezone("+00:00".to_owned());
-    let mut connection = connect(options.connect()).await?;
-    connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ").await?;
-    connection.execute("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await?;
-
     let statement = connection.prepare(AssertSqlSafe(relation.everything()).into_sql_str()).await?;
     let names: Vec<_> = statement.columns().iter().map(|column| relation.quote(column.name())).collect();
     let wires: Vec<_> = statement.columns().iter().map(|column| Wire::of(column.type_info())).collect();

@@ -13,18 +13,20 @@ use sqlx::{
 use super::{Failure, Relation, connect, positions, postgres_binary::Wire, undecodable};
 use crate::{Column, Part, Precision, Request, Result, Row, Sink, Type, Value};
 
+/// The transaction stays idle while the other side gets ready, and while rows are spilled.
+pub(super) const BEGIN: &str =
+    "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL idle_in_transaction_session_timeout = 0";
+
+pub(super) async fn open(url: &DatabaseUrl) -> Result<PgConnection, Failure> {
+    connect(PgConnection::connect(url.expose())).await
+}
+
 pub(super) async fn read(
-    url: &DatabaseUrl,
+    mut connection: PgConnection,
     relation: &Relation,
     request: &Request,
     sink: &mut dyn Sink,
 ) -> Result<(), Failure> {
-    let mut connection = connect(PgConnection::connect(url.expose())).await?;
-    // The transaction stays idle while the other side gets ready, and while rows are spilled.
-    let begin =
-        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL idle_in_transaction_session_timeout = 0";
-    connection.execute(begin).await?;
-
     let (columns, wires) = describe(&mut connection, relation).await?;
     let names: Vec<_> = columns.iter().map(|column| relation.quote(&column.name)).collect();
     if !relation.path.is_empty() && request.only.is_none() {

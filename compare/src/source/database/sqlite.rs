@@ -13,21 +13,24 @@ use sqlx::{
 use super::{Failure, Relation, connect, positions, undecodable};
 use crate::{Column, Part, Precision, Request, Result, Row, Sink, Type, Value};
 
-pub(super) async fn read(
-    url: &DatabaseUrl,
-    relation: &Relation,
-    request: &Request,
-    sink: &mut dyn Sink,
-) -> Result<(), Failure> {
+pub(super) const BEGIN: &str = "BEGIN";
+
+pub(super) async fn open(url: &DatabaseUrl) -> Result<SqliteConnection, Failure> {
     let options = url.expose().parse::<SqliteConnectOptions>().map_err(Failure::Connecting)?;
     let options = options
         .read_only(true)
         .create_if_missing(false)
         .busy_timeout(Duration::from_secs(30))
         .row_buffer_size(4096);
-    let mut connection = connect(options.connect()).await?;
-    connection.execute("BEGIN").await?;
+    connect(options.connect()).await
+}
 
+pub(super) async fn read(
+    mut connection: SqliteConnection,
+    relation: &Relation,
+    request: &Request,
+    sink: &mut dyn Sink,
+) -> Result<(), Failure> {
     let columns = describe(&mut connection, relation).await?;
     let names: Vec<_> = columns.iter().map(|column| relation.quote(&column.name)).collect();
     let wanted = sink.begin(Part::new(&relation.name, columns))?;
