@@ -9,7 +9,7 @@
 
 use std::collections::HashSet;
 
-use evenkeel_store::{Bucket, Executor, Insert, Record, Result, Tx, sql};
+use evenkeel_store::{Bucket, Executor, Insert, Record, Result, Session, Tx, sql};
 
 use crate::{INVALIDATIONS, log};
 
@@ -59,12 +59,14 @@ impl Barrier {
     }
 
     /// Whether every subscription has published or set aside all that is before it.
-    pub async fn is_passed(self, on: &mut impl Executor) -> Result<bool> {
-        let first = log::first_unpassed(on, i64::MAX).await?;
+    pub async fn is_passed(self, session: &mut Session) -> Result<bool> {
+        let mut tx = session.snapshot().await?;
+        let first = log::first_unpassed(&mut tx, i64::MAX).await?;
         let unpassed = sql("SELECT seq FROM evenkeel_logged
                             WHERE seq >= $1 AND seq <= $2 AND passed = 0 AND topic NOT IN ($3, $4) ORDER BY seq LIMIT 1");
         let unpassed = unpassed.bind(first).bind(self.0).bind(SIGNALS).bind(INVALIDATIONS);
-        Ok(unpassed.patient().optional(on).await?.is_none())
+        let passed = unpassed.patient().optional(&mut tx).await?.is_none();
+        tx.rollback().await.map(|()| passed)
     }
 }
 
