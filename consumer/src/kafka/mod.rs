@@ -109,9 +109,9 @@ async fn consume(
     if assignment.partitions.is_empty() {
         return ended.run_until_cancelled(watch_broker).await.unwrap_or(Ok(()));
     }
+    let Some(()) = ended.run_until_cancelled(member.probe()).await.transpose()? else { return Ok(()) };
+    let lanes = Lanes::take_over(setup, names(assignment), false).await?;
     let start = async {
-        member.probe().await?;
-        let lanes = Lanes::take_over(setup, names(assignment), false).await?;
         let mut starts: Vec<_> =
             (0..assignment.partitions.len()).map(|part| lanes.partitions.saved(part)).collect();
         member
@@ -122,9 +122,12 @@ async fn consume(
         if *out_of_range {
             member.bring_into_range(&assignment.partitions, &mut starts).await?;
         }
-        Ok::<_, Error>((Fetcher::start(kafka, &setup.group(), &assignment.partitions, &starts)?, lanes))
+        Fetcher::start(kafka, &setup.group(), &assignment.partitions, &starts)
     };
-    let Some((fetcher, lanes)) = ended.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
+    let Some(fetcher) = ended.run_until_cancelled(start).await.transpose()? else {
+        // Partitions that are not let go would count as a crash.
+        return lanes.partitions.save(setup, true).await;
+    };
     *out_of_range = false;
     tracing::info!("the consumer `{}` reads {} partitions", setup.group(), assignment.partitions.len());
 
