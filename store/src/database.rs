@@ -11,7 +11,7 @@ use sqlx::ConnectOptions;
 use crate::{
     Backend, DatabaseUrl, Dialect, Error, Result, Schema, Session,
     session::{Driver, Owned},
-    sql,
+    sql, standby,
 };
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
@@ -165,6 +165,9 @@ impl Database {
             .map_err(|_| self.unreachable("it did not answer in 10 s"))?
             .map_err(|error| self.unreachable(error))?;
         let mut session = Session::new(self.clone(), connection);
+        if self.dialect == Dialect::Postgres && !self.for_handlers {
+            standby::listen_if_needed(&mut session).await?;
+        }
         if self.dialect == Dialect::MySql {
             // With autocommit, a handler that ignored a deadlock would go on outside any transaction.
             let mode = if self.for_handlers { "autocommit = 0" } else { "time_zone = '+00:00'" };

@@ -64,6 +64,7 @@ mod row;
 mod session;
 mod snapshot;
 mod sql;
+mod standby;
 mod url;
 mod value;
 

@@ -116,7 +116,7 @@ impl Supervisor {
     const WAITS: RetryPolicy = RetryPolicy {
         max_attempts: u32::MAX,
         first_delay: Duration::from_millis(100),
-        max_delay: Duration::from_secs(2),
+        max_delay: Duration::from_secs(1),
     };
     /// A failure that goes on is logged again after this long.
     const REPEAT: Duration = Duration::from_secs(30);

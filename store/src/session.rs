@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use sqlx::{AssertSqlSafe, Connection as _};
 
-use crate::{Cause, Connection, Database, Dialect, Error, Result, Schema};
+use crate::{Cause, Connection, Database, Dialect, Error, Result, Schema, standby};
 
 /// sqlx sets no keepalive, so without a deadline a call over a dead link would wait for ever.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
@@ -122,6 +122,7 @@ impl Session {
             Dialect::Postgres => format!(
                 "BEGIN ISOLATION LEVEL READ COMMITTED;
                  SET LOCAL synchronous_commit = on;
+                 SET LOCAL client_min_messages = warning;
                  SET LOCAL idle_in_transaction_session_timeout = {};
                  SET LOCAL enable_seqscan = off;
                  SET LOCAL enable_bitmapscan = off;
@@ -132,7 +133,8 @@ impl Session {
             Dialect::MySql => "START TRANSACTION".into(),
             Dialect::Sqlite => "BEGIN IMMEDIATE".into(),
         };
-        self.begin_with(statement).await
+        let hears_warnings = self.database.dialect() == Dialect::Postgres;
+        Ok(Tx { hears_warnings, ..self.begin_with(statement).await? })
     }
 
     /// Begins a transaction with these statements.
@@ -146,7 +148,7 @@ impl Session {
             )
         };
         let open = guarded(Some(&mut *unfinished), DEADLINE, begin).await?;
-        Ok(Tx { open, schema: database.schema(), unfinished })
+        Ok(Tx { open, schema: database.schema(), unfinished, hears_warnings: false })
     }
 
     /// Closes the connection on drop, for when it carries settings or locks of its own.
@@ -179,6 +181,8 @@ pub struct Tx<'s> {
     open: Open<'s>,
     schema: Option<&'s Schema>,
     unfinished: &'s mut u32,
+    /// Not where users' statements run, whose triggers may warn as they like.
+    hears_warnings: bool,
 }
 
 impl Tx<'_> {
@@ -190,6 +194,8 @@ impl Tx<'_> {
     /// Commits. After an outage error it may or may not have.
     pub async fn commit(self) -> Result<()> {
         let commit = async { Ok(each_driver!(self.open, Open(tx) => tx.commit().await)?) };
+        let commit =
+            async { if self.hears_warnings { standby::awaited(commit).await } else { commit.await } };
         guarded(Some(&mut *self.unfinished), DEADLINE, commit).await?;
         *self.unfinished -= 1;
         Ok(())

@@ -273,7 +273,8 @@ impl Position {
 }
 
 /// Makes this transaction's commit wait until all before it is on disk and on the synchronous standbys, so that
-/// no published message can lose its transaction. A row lock is the cheapest write: it leaves no dead row.
+/// no published message can lose its transaction. If that wait is cancelled, the commit fails.
+/// A row lock is the cheapest write: it leaves no dead row.
 async fn make_durable(tx: &mut Tx<'_>) -> Result<()> {
     sql("SELECT FROM evenkeel_log FOR KEY SHARE").execute(tx).await.map(drop)
 }
