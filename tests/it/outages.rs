@@ -139,3 +139,31 @@ async fn consumers_stop_cleanly_at_any_moment_after_the_broker_has_gone() {
     };
     futures_util::future::join_all((0..).zip(&mut consumers).map(stop)).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_consumer_cut_off_from_the_database_lends_its_partitions_to_one_that_is_not() {
+    let (db, topic) = (Db::new(Server::Postgres).await, Topic::new().await);
+    let proxy = Proxy::start(db.port()).unwrap();
+    let sections = topic.section() + &db.consumer_section(&topic.name, &topic.name);
+    let config = format!("[database]\nurl = '{}'\n{sections}", db.url_through(proxy.port()));
+    let _running =
+        [db.spawn("relay", &sections), db.spawn("consume", &sections), db.spawn("consume", &config)];
+    let holders = async || db.number("SELECT count(DISTINCT holder) FROM evenkeel_offsets").await;
+    until("both have partitions", async || holders().await == 2).await;
+    proxy.refuse(true);
+    proxy.cut();
+    db.enqueue_numbers(&topic.name, 0..100, 50).await;
+    db.expect_effects(0..100).await;
+    assert_eq!(holders().await, 1);
+    // Outages that end while it is still joining or leaving must not leave it outside for good.
+    for millis in [50, 100, 200, 400, 800, 1200] {
+        for refuse in [false, true] {
+            proxy.refuse(refuse);
+            proxy.cut();
+            tokio::time::sleep(Duration::from_millis(millis)).await;
+        }
+    }
+    until("it has left", async || holders().await == 1).await;
+    proxy.refuse(false);
+    until("both have partitions again", async || holders().await == 2).await;
+}

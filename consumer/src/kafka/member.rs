@@ -83,10 +83,7 @@ impl Member {
         let client: Client =
             kafka.client(&defaults, &fixed, Group { stop: stop.clone(), current, in_use: Arc::default() })?;
         let client = Arc::new(client);
-        let topics: Vec<_> = setup.topics().into_iter().collect();
-        client
-            .subscribe(&topics)
-            .map_err(|error| Error::Invalid(format!("cannot subscribe to {topics:?}: {error}")))?;
+        subscribe(&client, setup)?;
 
         let (leave, (has_left, left)) = (CancellationToken::new(), oneshot::channel());
         let (polled, leaving) = (client.clone(), leave.clone());
@@ -119,6 +116,25 @@ impl Member {
         let in_use = group.in_use.clone().lock_owned().await;
         let (partitions, ended) = group.current.lock().unwrap_or_else(PoisonError::into_inner).clone();
         Assignment { partitions, ended, _in_use: in_use }
+    }
+
+    /// Gives up its partitions, and takes none until it [steps in](Self::step_in).
+    pub(super) fn step_aside(&self) {
+        self.client.unsubscribe();
+    }
+
+    pub(super) fn step_in(&self) -> Result<()> {
+        subscribe(&self.client, &self.setup)
+    }
+
+    /// How many members the group has, if the cluster says so at once.
+    pub(super) async fn group_size(&self) -> Option<usize> {
+        let name = self.setup.name.clone();
+        let size = move |client: &Client| {
+            let listed = client.fetch_group_list(Some(&name), Duration::from_secs(1))?;
+            Ok(listed.groups().first().map(|group| group.members().len()))
+        };
+        self.ask(size).await.ok().flatten()
     }
 
     async fn ask<T: Send + 'static>(
@@ -213,6 +229,13 @@ impl Member {
         drop(leave);
         let _ = tokio::time::timeout(Duration::from_secs(2), left).await;
     }
+}
+
+fn subscribe(client: &Client, setup: &Setup) -> Result<()> {
+    let topics: Vec<_> = setup.topics().into_iter().collect();
+    client
+        .subscribe(&topics)
+        .map_err(|error| Error::Invalid(format!("cannot subscribe to {topics:?}: {error}")))
 }
 
 fn defaults(kafka: &Kafka) -> [(&'static str, String); 4] {

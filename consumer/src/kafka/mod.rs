@@ -7,6 +7,7 @@
 mod fetch;
 mod lag;
 mod member;
+mod outage;
 
 use std::{sync::Arc, time::Duration};
 
@@ -76,6 +77,10 @@ async fn serve(setup: &Arc<Setup>, kafka: &Kafka, stop: &CancellationToken) -> R
                     ended.run_until_cancelled(sleep(Duration::from_secs(1))).await;
                 }
                 ended.run_until_cancelled(supervisor.wait(&error)).await;
+                drop(assignment);
+                stop.run_until_cancelled(outage::sit_out(setup, &member, &mut supervisor))
+                    .await
+                    .transpose()?;
             }
             Ok(()) => {}
         }
