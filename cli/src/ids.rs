@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::Result;
-use evenkeel_idgen::{Counter, Id, Snowflakes, Space, ulid};
+use evenkeel_idgen::{Counter, Id, Skip, Snowflakes, Space, ulid};
+use evenkeel_store::Length;
 
 use crate::{output::Format, settings::Settings};
 
@@ -44,6 +45,15 @@ enum Kind {
         #[arg(long, value_name = "N", default_value_t = 1)]
         start: i64,
     },
+    /// After a restore or a failover that lost commits, passes over the ids that those may have reserved
+    Skip {
+        /// How far every counter moves: more than any can have given out in the time that was lost
+        #[arg(long, value_name = "N", default_value_t = Skip::BY)]
+        by: u64,
+        /// The longest lease of any generator of time-based ids [default: 30s]
+        #[arg(long, value_name = "LENGTH")]
+        lease: Option<Length>,
+    },
 }
 
 pub(crate) async fn run(Args { kind, count }: Args, settings: Settings) -> Result<()> {
@@ -68,6 +78,21 @@ pub(crate) async fn run(Args { kind, count }: Args, settings: Settings) -> Resul
         Kind::Segment { counter, start } => {
             let counter = Counter::new(settings.checked_database().await?, &counter).start(start);
             counter.reserve(count).await?.try_for_each(|id| lines.print(id))?;
+        }
+        Kind::Skip { by, lease } => {
+            let skip = Skip::new(settings.checked_database().await?).by(by);
+            let skipped = lease.iter().fold(skip, |skip, lease| skip.lease(lease.0)).run().await?;
+            let counters =
+                skipped.counters.iter().map(|(name, next)| format!("counter {name} goes on at {next}"));
+            let spaces =
+                skipped.spaces.iter().map(|name| format!("space {name} goes on at {:.3}", skipped.time));
+            let text: Vec<_> = counters.chain(spaces).collect();
+            let text = if text.is_empty() {
+                "this database has no counter and no space".into()
+            } else {
+                text.join("\n")
+            };
+            return settings.format.print(&skipped, text);
         }
     }
     Ok(lines.out.flush()?)

@@ -123,7 +123,7 @@ enum Command {
     /// Shows the bucket map, and moves buckets between shards
     #[command(subcommand)]
     Shards(shards::Command),
-    /// Prints new ids, one a line
+    /// Prints new ids, one a line, or skips those that a failover forgot
     Id(ids::Args),
     /// Prints a script that completes commands and flags in a shell
     Completions {

@@ -33,6 +33,8 @@ mod id;
 #[cfg(feature = "database")]
 mod segments;
 #[cfg(feature = "database")]
+mod skip;
+#[cfg(feature = "database")]
 mod snowflake;
 #[cfg(feature = "database")]
 mod supply;
@@ -43,6 +45,8 @@ pub use evenkeel_store::{Database, Error, Health, Result};
 pub use id::{Id, InvalidId};
 #[cfg(feature = "database")]
 pub use segments::{Counter, Segments};
+#[cfg(feature = "database")]
+pub use skip::{Skip, Skipped};
 #[cfg(feature = "database")]
 pub use snowflake::{Layout, Parts, Snowflakes, Space};
 

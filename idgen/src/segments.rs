@@ -104,7 +104,7 @@ impl Counter {
         let stored = select.push("{for update}").column::<i64>(&mut tx).await?.pop();
         let Some(first) = stored.filter(|next| *next >= reached).map(|next| next.max(*start)) else {
             return Err(Error::Setup(format!(
-                "the counter `{name}` has gone back from {reached}, as after a restore: give it a start above every id in use"
+                "the counter `{name}` has gone back from {reached}, as after a restore or a failover: run `evenkeel id skip`"
             )));
         };
         let end = first.checked_add_unsigned(count).ok_or_else(|| {

@@ -24,6 +24,7 @@ use crate::{
 
 /// What the names of worker numbers' leases begin with.
 const LEASE_PREFIX: &str = "ids:";
+pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 
 /// A space of time-based ids. No two of its generators ever issue the same one.
 #[derive(Clone, Debug)]
@@ -38,12 +39,7 @@ pub struct Space {
 impl Space {
     /// The space `default` of this database.
     pub fn new(database: impl Into<Database>) -> Self {
-        Self {
-            database: database.into(),
-            name: "default".into(),
-            layout: None,
-            lease: Duration::from_secs(30),
-        }
+        Self { database: database.into(), name: "default".into(), layout: None, lease: DEFAULT_LEASE }
     }
 
     /// Another space, with worker numbers and a layout of its own. Its ids may equal those of other spaces.

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use evenkeel_idgen::{Counter, Error, Id, Layout, Snowflakes, Space, Ulid, ulid};
+use evenkeel_idgen::{Counter, Error, Id, Layout, Skip, Snowflakes, Space, Ulid, ulid};
 use evenkeel_servers::{Clock, Proxy};
 use evenkeel_store::Database;
 use evenkeel_tests::{Db, Server, until, until_some};
@@ -19,6 +19,7 @@ on_every_database!(
     eight_processes_repeat_no_id_through_kills_a_pause_and_clock_steps,
     two_holders_of_one_worker_number_share_no_millisecond,
     generators_that_start_together_get_numbers_and_segments_of_their_own,
+    after_a_skip_no_forgotten_reservation_is_made_again,
 );
 
 fn problem<T: std::fmt::Debug>(result: Result<T, Error>) -> String {
@@ -243,4 +244,28 @@ async fn the_command_prints_each_kind_and_leaves_no_lease_behind() {
 
     let _running = Space::new(&db.app).snowflakes().await.unwrap();
     assert!(print("status").await.contains(&"no relay is running".into()));
+}
+
+async fn after_a_skip_no_forgotten_reservation_is_made_again(db: Db) {
+    let (space, counter) = (single_worker(&db), Counter::new(&db.app, "receipts"));
+    let (survivor, receipts) =
+        (space.clone().snowflakes().await.unwrap(), counter.clone().segments().await.unwrap());
+    let ceiling = "SELECT reserved_until FROM evenkeel_id_workers";
+    let ceiling: Timestamp =
+        evenkeel_store::sql(ceiling).row(&mut db.app.session().await.unwrap()).await.unwrap().get(0).unwrap();
+    db.run("DELETE FROM evenkeel_id_workers; DELETE FROM evenkeel_leases; UPDATE evenkeel_id_counters SET next_id = 1").await;
+
+    assert!(problem(Skip::new(&db.app).by(u64::MAX).run().await).contains("no room"));
+    let skipped = db.json("id skip --by 5000").await.remove(0);
+    assert_eq!(
+        (&skipped["counters"]["receipts"], &skipped["spaces"][0]),
+        (&"5001".into(), &"default".into())
+    );
+    assert_eq!(counter.reserve(1).await.unwrap().map(Id::get).collect::<Vec<_>>(), [5001]);
+    assert_eq!(receipts.next().await.unwrap().get(), 1);
+
+    // The survivor still issues under the only worker number, which the database has forgotten giving it.
+    let newcomer = space.snowflakes().await.unwrap();
+    let time = async |ids: &Snowflakes| ids.layout().decode(ids.next().await.unwrap()).unwrap().time;
+    assert!(time(&survivor).await < ceiling && ceiling <= time(&newcomer).await);
 }
