@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 
@@ -22,7 +22,7 @@ impl Proxy {
     /// Starts forwarding to `target_port` on 127.0.0.1.
     pub fn start(target_port: u16) -> Result<Self> {
         let port = Port::claim()?;
-        let link = Arc::new(Link { target_port, ..Link::default() });
+        let link = Arc::new(Link { target_port: target_port.into(), ..Link::default() });
         let listener = Mutex::new(Some(Listener::open(&port, link.clone())?));
         Ok(Self { port, link, listener })
     }
@@ -30,6 +30,12 @@ impl Proxy {
     /// The port that clients connect to.
     pub fn port(&self) -> u16 {
         self.port.number()
+    }
+
+    /// Leads new connections to another port, and drops the open ones.
+    pub fn redirect(&self, target_port: u16) {
+        self.link.target_port.store(target_port, Ordering::SeqCst);
+        self.cut();
     }
 
     /// Drops every open connection. New ones are still served.
@@ -72,7 +78,7 @@ impl Drop for Proxy {
 
 #[derive(Debug, Default)]
 struct Link {
-    target_port: u16,
+    target_port: AtomicU16,
     sockets: Mutex<Vec<Weak<TcpStream>>>,
     frozen: Mutex<bool>,
     thawed: Condvar,
@@ -80,7 +86,8 @@ struct Link {
 
 impl Link {
     fn connect(self: &Arc<Self>, client: TcpStream) -> io::Result<()> {
-        let server = Arc::new(TcpStream::connect((Ipv4Addr::LOCALHOST, self.target_port))?);
+        let server =
+            Arc::new(TcpStream::connect((Ipv4Addr::LOCALHOST, self.target_port.load(Ordering::SeqCst)))?);
         let client = Arc::new(client);
         let mut sockets = locked(&self.sockets);
         sockets.retain(|socket| socket.strong_count() > 0);

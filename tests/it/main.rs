@@ -49,6 +49,7 @@ mod kafka;
 mod log_order;
 mod outages;
 mod processes;
+mod promotion;
 mod reconcile;
 mod request_path;
 mod restore;
