@@ -24,6 +24,26 @@ pub fn build_prerequisites() -> Result<()> {
     apt(&["build-essential", "pkg-config", "libssl-dev", "zlib1g-dev"])
 }
 
+/// Installs those of Debian's packages that are missing. Debian would run a new package's service, now and at each
+/// boot, so one that has the package's name is stopped and disabled.
+pub fn dormant(packages: &[&str]) -> Result<()> {
+    let installed = |package: &str| {
+        let status =
+            Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", package]).run();
+        status.is_ok_and(|status| status == "installed")
+    };
+    let missing: Vec<_> = packages.iter().copied().filter(|package| !installed(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    apt(&missing)?;
+    for service in missing.iter().filter(|package| Path::new("/etc/init.d").join(package).exists()) {
+        Command::new("update-rc.d").args([service, "disable"]).run()?;
+        Command::new("invoke-rc.d").args([service, "stop"]).run()?;
+    }
+    Ok(())
+}
+
 pub(crate) fn has_headers(libraries: &[&str]) -> bool {
     Command::new("pkg-config").arg("--exists").args(libraries).run().is_ok()
 }

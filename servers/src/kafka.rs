@@ -1,6 +1,7 @@
 //! Apache Kafka: one node that is both broker and controller.
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -15,6 +16,7 @@ const SECURITY: &str = "org.apache.kafka.common.security";
 #[derive(Debug)]
 pub struct Kafka {
     daemon: Daemon,
+    host: Ipv4Addr,
     ports: Ports,
 }
 
@@ -40,9 +42,19 @@ impl Kafka {
         Artifact { group: "org.apache.kafka", name, version: Self::VERSION }
     }
 
+    /// Downloads the broker unless that is done, and returns the folder of its jars.
+    pub fn install() -> Result<PathBuf> {
+        java::jars("kafka", &[Self::artifact("kafka_2.13"), LOGGER])
+    }
+
     /// Starts a broker with no topics.
     pub fn start() -> Result<Self> {
-        let jars = java::jars("kafka", &[Self::artifact("kafka_2.13"), LOGGER])?;
+        Self::start_at(Ipv4Addr::LOCALHOST, "")
+    }
+
+    /// Starts one whose plain listener has another of this machine's addresses. `properties` override ours.
+    pub fn start_at(host: Ipv4Addr, properties: &str) -> Result<Self> {
+        let jars = Self::install()?;
         let scratch = Scratch::new("kafka")?;
         let ports = Ports {
             plain: Port::claim()?,
@@ -54,7 +66,7 @@ impl Kafka {
         certificate::issue(&scratch)?;
         let read = |name| fs::read_to_string(scratch.path().join(name));
         scratch.write("keystore.pem", &(read(KEY)? + &read(CERTIFICATE)?))?;
-        let settings = scratch.write("server.properties", &settings(&ports))?;
+        let settings = scratch.write("server.properties", &(settings(host, &ports) + properties))?;
 
         let (user, password) = (Self::SCRAM_USER, Self::SCRAM_PASSWORD);
         java::command(&jars)?
@@ -69,12 +81,12 @@ impl Kafka {
         server.args(["-Xmx1g", "kafka.Kafka"]).arg(settings);
         let mut daemon = Daemon::new(scratch, server).ready_when("Kafka Server started");
         daemon.start()?;
-        Ok(Self { daemon, ports })
+        Ok(Self { daemon, host, ports })
     }
 
     /// The listener with no encryption and no login.
     pub fn brokers(&self) -> String {
-        self.ports.plain.address()
+        format!("{}:{}", self.host, self.ports.plain)
     }
 
     /// The listener for `security.protocol=SSL`.
@@ -114,13 +126,13 @@ fn cluster_id() -> String {
     (0..21).map(|_| fastrand::alphanumeric()).chain(['A']).collect()
 }
 
-fn settings(Ports { plain, tls, scram, oauth, controller }: &Ports) -> String {
+fn settings(host: Ipv4Addr, Ports { plain, tls, scram, oauth, controller }: &Ports) -> String {
     format!(
         r#"
         process.roles=broker,controller
         node.id=1
         log.dirs=data
-        listeners=PLAINTEXT://127.0.0.1:{plain},TLS://127.0.0.1:{tls},SCRAM://127.0.0.1:{scram},\
+        listeners=PLAINTEXT://{host}:{plain},TLS://127.0.0.1:{tls},SCRAM://127.0.0.1:{scram},\
             OAUTH://127.0.0.1:{oauth},CONTROLLER://127.0.0.1:{controller}
         listener.security.protocol.map=PLAINTEXT:PLAINTEXT,TLS:SSL,SCRAM:SASL_SSL,OAUTH:SASL_SSL,\
             CONTROLLER:PLAINTEXT

@@ -1,9 +1,11 @@
-//! What the tests and the long fault runs share: fresh databases and topics, real processes, and the chaos run.
+//! What the tests and the long fault runs share: fresh databases and topics, real processes, the chaos run
+//! and the failover drill.
 
 #![allow(missing_docs, reason = "only this package's own targets use it")]
 
 pub mod chaos;
 mod db;
+pub mod drill;
 pub mod ledger;
 mod process;
 mod topic;

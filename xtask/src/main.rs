@@ -3,6 +3,7 @@
 mod features;
 
 use std::any::Any;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::{env, thread};
 
@@ -14,6 +15,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   test [ARGS]     Start the servers and run `cargo test --workspace ARGS`
   bench [ARGS]    Build for release and run a benchmark; `bench --help` lists them
   features        Check that the crates build with each database alone
+  drill [FAULTS]  Build deploy/failover/ in network namespaces and play its faults; needs root
   servers         Start the servers, print the variables that name them, and wait
   prerequisites   Install what the build needs";
 
@@ -23,6 +25,7 @@ fn main() -> Result<ExitCode> {
         Some(("test", rest)) => test(rest),
         Some(("bench", rest)) => bench(rest),
         Some(("features", [])) => features::check().map(|()| ExitCode::SUCCESS),
+        Some(("drill", rest)) => drill(rest),
         Some(("servers", [])) => serve(),
         Some(("prerequisites", [])) => install::build_prerequisites().map(|()| ExitCode::SUCCESS),
         _ => bail!(USAGE),
@@ -44,6 +47,16 @@ fn bench(arguments: &[String]) -> Result<ExitCode> {
     }
     let benchmark = env::current_exe()?.with_file_name("../release/evenkeel-bench");
     exit_code(Command::new(benchmark).args(arguments))
+}
+
+fn drill(arguments: &[String]) -> Result<ExitCode> {
+    install::build_prerequisites()?;
+    let built = exit_code(cargo().args(["build", "--workspace", "--bin", "evenkeel", "--bin", "drill"]))?;
+    if built != ExitCode::SUCCESS {
+        return Ok(built);
+    }
+    // In this process's place, so that whatever ends this one ends the drill.
+    Err(Command::new(env::current_exe()?.with_file_name("drill")).args(arguments).exec().into())
 }
 
 fn cargo() -> Command {

@@ -129,7 +129,7 @@ impl Member {
 
     /// How many members the group has, if the cluster says so at once.
     pub(super) async fn group_size(&self) -> Option<usize> {
-        let name = self.setup.name.clone();
+        let name = self.setup.group();
         let size = move |client: &Client| {
             let listed = client.fetch_group_list(Some(&name), Duration::from_secs(1))?;
             Ok(listed.groups().first().map(|group| group.members().len()))

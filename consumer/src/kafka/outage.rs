@@ -21,7 +21,7 @@ pub(super) async fn sit_out(setup: &Setup, member: &Member, supervisor: &mut Sup
             (false, Some(2..) | None) => {
                 tracing::warn!(
                     "the consumer `{}` leaves its partitions to instances that reach the database",
-                    setup.name
+                    setup.group()
                 );
                 member.step_aside();
                 aside = true;

@@ -34,8 +34,8 @@ impl Violations {
     }
 }
 
-/// Also returns how many records are on Kafka, where repeats are allowed.
-pub async fn check(db: &Db, topic: &Topic) -> (Violations, usize) {
+/// The key and number of each message that committed.
+pub async fn ledger(db: &Db) -> HashSet<(String, i64)> {
     let mut committed = HashSet::new();
     let note = |row: evenkeel_store::Row| Ok(_ = committed.insert((row.get(0)?, row.get(1)?)));
     sql("SELECT k, n FROM ledger")
@@ -43,7 +43,12 @@ pub async fn check(db: &Db, topic: &Topic) -> (Violations, usize) {
         .for_each(&mut db.admin.session().await.unwrap(), note)
         .await
         .unwrap();
-    let mut published = Vec::new();
+    committed
+}
+
+/// Also returns how many records are on Kafka, where repeats are allowed.
+pub async fn check(db: &Db, topic: &Topic) -> (Violations, usize) {
+    let (committed, mut published) = (ledger(db).await, Vec::new());
     topic.read(|record| published.push(record.numbered()));
 
     let mut violations = Violations::default();

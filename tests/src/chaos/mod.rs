@@ -2,6 +2,7 @@
 //!
 //! The seed decides the faults and their order. How they fall among the messages also depends on timing.
 
+pub(crate) mod business;
 pub mod checker;
 mod faults;
 mod writers;

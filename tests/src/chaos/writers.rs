@@ -1,7 +1,4 @@
-//! Eight writers, with rollbacks and slow commits.
-//!
-//! Each transaction writes its messages' numbers to `ledger`, so the database itself says what committed. It takes
-//! them under a lock on their keys' group, so within a key they rise in the order that is promised.
+//! Eight writers, who commit as many messages as they are allowed.
 
 use std::{
     sync::{
@@ -11,21 +8,14 @@ use std::{
     time::Duration,
 };
 
-use evenkeel_outbox::{Message, Outbox};
-use evenkeel_store::{Database, Dialect, Insert, Result, sql};
-use serde_json::json;
 use tokio::{task::JoinSet, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::Plan;
+use super::{Plan, business::Business};
 use crate::{Db, Topic};
 
-const GROUPS: u64 = 100;
-
 pub(super) struct Writers {
-    database: Database,
-    topic: String,
-    keys: u64,
+    business: Business,
     seed: u64,
     next_number: AtomicI64,
     allowed: AtomicU64,
@@ -38,17 +28,12 @@ pub(super) struct Writers {
 
 impl Writers {
     pub(super) async fn prepare(plan: &Plan, db: &Db, topic: &Topic) -> Arc<Self> {
-        db.create_table("ledger", "n BIGINT PRIMARY KEY, k VARCHAR(100) NOT NULL").await;
-        db.create_table("key_groups", "id BIGINT PRIMARY KEY, turn BIGINT NOT NULL DEFAULT 0").await;
-        let groups = Insert::into("key_groups").column("id", 0..GROUPS as i64);
-        groups.execute(&mut db.app.session().await.unwrap()).await.unwrap();
+        Business::create_tables(db).await;
+        let business = Business { database: db.app.clone(), topic: topic.name.clone(), keys: plan.keys };
         let (next_number, allowed, reserved, committed, rolled_back, stop) = Default::default();
-        let (database, topic, keys, seed) = (db.app.clone(), topic.name.clone(), plan.keys, plan.seed);
         Arc::new(Self {
-            database,
-            topic,
-            keys,
-            seed,
+            business,
+            seed: plan.seed,
             next_number,
             allowed,
             reserved,
@@ -97,45 +82,16 @@ impl Writers {
                 continue;
             };
             let size = wanted.min(allowed - before);
-            match self.transaction(size, &mut random).await {
-                Ok(true) => {
+            let first = |_| self.next_number.fetch_add(size as i64, SeqCst);
+            match self.business.transaction(size, first, &mut random).await {
+                Ok(Some(_)) => {
                     self.committed.fetch_add(size, SeqCst);
                     continue;
                 }
-                Ok(false) => _ = self.rolled_back.fetch_add(size, SeqCst),
+                Ok(None) => _ = self.rolled_back.fetch_add(size, SeqCst),
                 Err(_) => sleep(Duration::from_millis(100)).await,
             }
             self.reserved.fetch_sub(size, SeqCst);
-        }
-    }
-
-    async fn transaction(&self, size: u64, random: &mut fastrand::Rng) -> Result<bool> {
-        let group = random.u64(..GROUPS);
-        let mut session = self.database.session().await?;
-        let mut tx = session.begin().await?;
-        sql("UPDATE key_groups SET turn = turn + 1 WHERE id = $1")
-            .bind(group as i64)
-            .execute(&mut tx)
-            .await?;
-        let first = self.next_number.fetch_add(size as i64, SeqCst);
-        let numbers = first..first + size as i64;
-        let keys: Vec<_> = numbers
-            .clone()
-            .map(|_| format!("key-{}", group + GROUPS * random.u64(..self.keys / GROUPS)))
-            .collect();
-        let message = |(n, key)| {
-            Message::json(&self.topic, &json!({ "n": n, "flaky": n % 500 == 0 })).unwrap().key(key)
-        };
-        Outbox::new().enqueue_all(&mut tx.connection(), numbers.clone().zip(&keys).map(message)).await?;
-        Insert::into("ledger").column("n", numbers).column("k", &keys).execute(&mut tx).await?;
-        // On SQLite a slow writer would only stop everyone.
-        if random.u32(..100) == 0 && self.database.dialect() != Dialect::Sqlite {
-            sleep(Duration::from_millis(random.u64(20..400))).await;
-        }
-        if random.u32(..20) == 0 {
-            tx.rollback().await.map(|()| false)
-        } else {
-            tx.commit().await.map(|()| true)
         }
     }
 }
