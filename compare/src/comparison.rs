@@ -79,7 +79,7 @@ impl Comparison {
         self
     }
 
-    /// Reports the keys on which the sides agree as well, in [`Batch::pairs`].
+    /// Reports the keys on which the sides agree as well, in [`Batch::pairs`](crate::Batch::pairs).
     pub fn with_equal(mut self) -> Self {
         self.with_equal = true;
         self
