@@ -64,7 +64,12 @@ pub(crate) async fn run(parts: Parts, args: Args, settings: Settings) -> Result<
         }
         for consumer in consumers.into_iter().filter(|_| parts != Parts::Relay) {
             let name = format!("consumer {}", consumer.group());
-            services.push((name, consumer.health(), consumer.run(kafka.clone(), shutdown()).boxed()));
+            let shard = (consumer.group() != consumer.name()).then(|| consumer.database().clone());
+            let service = (name, consumer.health(), consumer.run(kafka.clone(), shutdown()).boxed());
+            services.push(match shard {
+                Some(shard) => once_usable(shard, &stop, service),
+                None => service,
+            });
         }
     } else if consumers.is_empty() && parts == Parts::All {
         tracing::info!("no brokers and no consumers are configured, so messages stay in the outbox");
@@ -151,10 +156,25 @@ impl Relays<'_> {
             let (name, relay) = (shard.name(), relay(shard.database()));
             let health = relay.health();
             let run = sharing.clone().run(name.into(), relay, publisher.clone(), shutdown());
-            services.push((format!("relay of shard {name}"), health, run.boxed()));
+            let service = (format!("relay of shard {name}"), health, run.boxed());
+            services.push(once_usable(shard.database().clone(), self.stop, service));
         }
         Ok(services)
     }
+}
+
+/// A shard that missed a migration while it was down must not end the services of the others.
+fn once_usable(shard: Database, stop: &CancellationToken, (name, health, run): Service) -> Service {
+    let (mut supervisor, stop) = (Supervisor::new(format!("the {name}"), &shard, &health), stop.clone());
+    let patiently = async move {
+        let usable = async {
+            while let Err(error) = shard.check().await {
+                supervisor.wait(&error).await;
+            }
+        };
+        if stop.run_until_cancelled(usable).await.is_some() { run.await } else { Ok(()) }
+    };
+    (name, health, patiently.boxed())
 }
 
 async fn invite_first_admin(database: Database, url: String) {

@@ -168,7 +168,13 @@ impl Settings {
 
     pub(crate) fn mover(&self, shards: &Shards) -> Mover {
         let ShardingSection { lease, patience, .. } = self.file.sharding;
-        let mover = with(Mover::new(shards), lease.map(|term| term.0), Mover::lease);
+        let configured =
+            self.file.consumers.iter().filter(|(_, it)| it.sharded == Some(false)).map(|(name, _)| name);
+        let mover = with(
+            Mover::new(shards).unsharded(configured.chain(&self.file.sharding.unsharded)),
+            lease.map(|term| term.0),
+            Mover::lease,
+        );
         with(mover, patience.map(|patience| patience.0), Mover::patience)
     }
 

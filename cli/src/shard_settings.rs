@@ -13,6 +13,8 @@ use crate::config::Length;
 #[serde(deny_unknown_fields)]
 pub(crate) struct ShardingSection {
     pub(crate) tables: Option<Vec<Declared>>,
+    #[serde(default)]
+    pub(crate) unsharded: Vec<String>,
     pub(crate) lease: Option<Length>,
     pub(crate) patience: Option<Length>,
 }

@@ -217,6 +217,11 @@ impl<DB> Consumer<DB> {
         &self.setup.name
     }
 
+    /// Where it keeps its inbox.
+    pub fn database(&self) -> &Database {
+        &self.setup.database
+    }
+
     /// Its Kafka group: its name, and on a shard `NAME@SHARD`.
     pub fn group(&self) -> String {
         self.setup.group()

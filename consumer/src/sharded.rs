@@ -85,9 +85,12 @@ impl Share {
             return Ok(HashMap::new());
         }
         let holdings = Holding::read(&mut database.session().await?, Some(&asked)).await?;
-        let (owned, moving): (Vec<_>, Vec<_>) = holdings.iter().partition(|it| it.tenure == Tenure::Owned);
-        self.doubtful().retain(|bucket| owned.iter().all(|it| it.bucket != *bucket));
-        Ok(moving.iter().map(|it| (it.bucket, it.tenure)).collect())
+        // The row of a bucket whose return was given up is removed.
+        let mut tenures: HashMap<_, _> = asked.into_iter().map(|bucket| (bucket, Tenure::Gone)).collect();
+        tenures.extend(holdings.iter().map(|it| (it.bucket, it.tenure)));
+        self.doubtful().retain(|bucket| tenures.get(bucket) != Some(&Tenure::Owned));
+        tenures.retain(|_, tenure| *tenure != Tenure::Owned);
+        Ok(tenures)
     }
 
     fn doubtful(&self) -> MutexGuard<'_, BTreeSet<Bucket>> {

@@ -23,8 +23,8 @@ impl Shards {
     /// Creates or upgrades evenkeel's tables on every shard, as [`Database::migrate`] does, and returns the number of
     /// steps for each. A failure on one stops no other, and is returned at the end.
     ///
-    /// The first time, it also shares the buckets out evenly. If one shard already has rows in the declared tables, it
-    /// gets them all.
+    /// The first time, it also shares the buckets out evenly. If one shard already has rows in the declared tables, or
+    /// is the only one whose outbox or inbox is in use, it gets them all.
     pub async fn migrate(&self, grant: Option<&str>) -> Result<Vec<usize>> {
         let migrated = join_all(self.iter().map(|shard| async move {
             let migrated = async {
@@ -73,6 +73,15 @@ impl Shards {
                 filled.push(shard.name.clone());
             }
         }
+        // Its tables may be undeclared or misspelt. Several in use are nodes of another system, such as Citus.
+        if filled.is_empty() {
+            for shard in self.iter() {
+                if is_in_use(&shard.database).await? {
+                    filled.push(shard.name.clone());
+                }
+            }
+            filled.truncate(usize::from(filled.len() == 1));
+        }
         match filled.len() {
             0 => Ok(self.iter().map(|shard| shard.name.clone()).collect()),
             1 => Ok(filled),
@@ -83,6 +92,13 @@ impl Shards {
             ))),
         }
     }
+}
+
+async fn is_in_use(database: &Database) -> Result<bool> {
+    let any = ["outbox", "inbox", "requests", "subscriptions"]
+        .map(|table| format!("EXISTS (SELECT 1 FROM evenkeel_{table})"));
+    let used = sql(format!("SELECT 1 FROM evenkeel_log WHERE {}", any.join(" OR ")));
+    Ok(used.optional(&mut database.session().await?).await?.is_some())
 }
 
 async fn standing(shard: &Shard) -> Result<Standing> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use crate::{Database, Error, Executor, Result, sql};
+use crate::{Database, Error, Executor, Result, now, sql};
 
 /// A beat of a primary, and when this process asked for it.
 #[derive(Clone, Debug)]
@@ -23,9 +23,11 @@ impl Heartbeat {
         let (asked, mut session) = (Instant::now(), primary.session().await?);
         let mut tx =
             session.begin_with(primary.dialect().pick("BEGIN", "BEGIN", "BEGIN IMMEDIATE").into()).await?;
-        // The time is taken under the lock, so that it rises from one beat to the next.
-        sql("SELECT 1 FROM evenkeel_heartbeat {for update}").rows(&mut tx).await?;
-        sql("UPDATE evenkeel_heartbeat SET beat_at = {now}").execute(&mut tx).await?;
+        // It must rise from one beat to the next, also if the server's clock steps back.
+        let last: Timestamp =
+            sql("SELECT beat_at FROM evenkeel_heartbeat {for update}").row(&mut tx).await?.get(0)?;
+        let next = now(&mut tx).await?.max(last.checked_add(Duration::from_millis(1)).unwrap_or(last));
+        sql("UPDATE evenkeel_heartbeat SET beat_at = $1").bind(next).execute(&mut tx).await?;
         let (source, at) = latest(&mut tx).await?;
         tx.commit().await?;
         Ok(Self { source, at, asked })

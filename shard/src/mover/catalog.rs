@@ -85,6 +85,15 @@ pub(super) async fn has_triggers(session: &mut Session, path: &Path) -> Result<b
     Ok(!ask(session, path, queries).await?.is_empty())
 }
 
+/// Whether tables other than its partitions inherit from it.
+pub(super) async fn has_heirs(session: &mut Session, path: &Path) -> Result<bool> {
+    let heirs = sql(
+        "SELECT 1 FROM pg_inherits JOIN pg_class ON oid = inhparent WHERE oid = to_regclass($1) AND relkind = 'r'",
+    );
+    let heirs = heirs.verbatim().bind(path.quoted(Dialect::Postgres));
+    Ok(session.dialect() == Dialect::Postgres && !heirs.rows(session).await?.is_empty())
+}
+
 pub(super) async fn cascades(
     session: &mut Session,
     path: &Path,

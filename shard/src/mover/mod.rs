@@ -29,6 +29,7 @@ use std::{
 };
 
 use end::End;
+use evenkeel_consumer::sharded::SHARDED;
 use evenkeel_store::{Bucket, Cause, Error, Holding, Lease, Result, Tenure, sql};
 use futures_util::{TryFutureExt, future::try_join_all};
 use passage::Passage;
@@ -75,13 +76,21 @@ pub struct Mover {
     lease: Duration,
     patience: Duration,
     stop: CancellationToken,
+    unsharded: Vec<String>,
 }
 
 impl Mover {
     /// One for these shards and their declared tables.
     pub fn new(shards: &Shards) -> Self {
         let (lease, patience) = (Duration::from_secs(10), Duration::from_secs(2));
-        Self { shards: shards.clone(), batch: 1, lease, patience, stop: CancellationToken::new() }
+        Self {
+            shards: shards.clone(),
+            batch: 1,
+            lease,
+            patience,
+            stop: CancellationToken::new(),
+            unsharded: Vec::new(),
+        }
     }
 
     /// How many buckets move, and so pause, at once. The default is 1; more is faster where buckets are small.
@@ -98,6 +107,12 @@ impl Mover {
     /// the bucket back for as long, and after three tries fails with [`Error::Later`]. The default is 2 s.
     pub fn patience(self, patience: Duration) -> Self {
         Self { patience: patience.clamp(Duration::from_millis(1), Duration::from_secs(25)), ..self }
+    }
+
+    /// Names the Kafka consumers that stay on one database for good. A move refuses while any other has run on its old
+    /// shard alone, since what that one remembers would stay behind.
+    pub fn unsharded(self, consumers: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { unsharded: consumers.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Once this is cancelled it gives back what it is copying, and fails with [`Error::Later`].
@@ -214,6 +229,7 @@ impl Mover {
                         .into(),
                 )
             })?;
+            self.check_consumers(self.shards.get(from)?).await?;
             self.between(from, to, Some((buckets, tables)), moved).await?;
         }
         moved.awaiting_relay = 0;
@@ -223,6 +239,19 @@ impl Mover {
             moved.awaiting_relay += gates.await.map_or(0, |gates| gates.len());
         }
         Ok(())
+    }
+
+    async fn check_consumers(&self, shard: &Shard) -> Result<()> {
+        let alone = sql(format!(
+            "SELECT DISTINCT consumer FROM evenkeel_offsets WHERE part NOT LIKE 'local:%' AND NOT {SHARDED}"
+        ));
+        let alone: Vec<String> = alone.column(&mut shard.database.session().await?).await?;
+        let Some(name) = alone.iter().find(|name| !self.unsharded.contains(name)) else { return Ok(()) };
+        Err(Error::Setup(format!(
+            "the consumer `{name}` has run on the shard {} alone, and on another would apply its messages again: \
+             start it once as sharded, or list it in `unsharded` under [sharding] if it never will be",
+            shard.name
+        )))
     }
 
     /// Finishes the moves that were cut short, on the shards that can be reached.

@@ -100,6 +100,9 @@ impl Passage<'_> {
         moved: &mut Moved,
     ) -> Result<()> {
         let layouts = Layout::for_move(&self.from, &self.to, tables).await?;
+        // A request key from before the router may be any bucket's, so both shards keep it.
+        let unrouted = Layout::unrouted_requests(&self.from.database).await?;
+        rows::copy(&self.from, &self.to, &unrouted, &Vec::from_iter(Bucket::all().take(1))).await?;
         for buckets in buckets.chunks(batch) {
             self.ensure_ready(buckets, &layouts).await?;
             let (mut paused, mut tries) = (Instant::now(), 1);

@@ -144,6 +144,8 @@ fn insert<'a>(layout: &Layout, columns: &[&Column], cells: &'a [Cell]) -> Sql<'a
     };
     // Two shards may each have met one business key or request key, and either row serves.
     let (ignore, if_absent) = match dialect {
+        // A table's own `ON CONFLICT REPLACE` would overwrite another bucket's row.
+        Dialect::Sqlite if layout.is_declared() => ("OR ABORT", ""),
         _ if layout.is_declared() => ("", ""),
         Dialect::MySql => ("IGNORE", ""),
         _ => ("", "ON CONFLICT DO NOTHING"),

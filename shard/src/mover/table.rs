@@ -104,20 +104,31 @@ impl Layout {
         for table in tables {
             layouts.push(Self::declared(database, &mut session, table).await?);
         }
-        let dialect = database.dialect();
         for (name, condition) in [("evenkeel_inbox", SHARDED), ("evenkeel_requests", "TRUE")] {
-            let path = Path::own(database, name);
-            layouts.push(Self {
-                name: name.into(),
-                dialect,
-                quoted: path.quoted(dialect),
-                columns: catalog::columns(&mut session, &path).await?,
-                cascades: Vec::new(),
-                bucket: "bucket".into(),
-                own: Some(sql(condition).render(dialect, database.schema()).0),
-            });
+            layouts.push(Self::own(database, &mut session, name, condition).await?);
         }
         Ok(layouts)
+    }
+
+    /// The request keys that have no bucket, as if all were of bucket 0.
+    pub(super) async fn unrouted_requests(database: &Database) -> Result<Self> {
+        let condition = "bucket IS NULL AND expires_at > {now}";
+        let layout =
+            Self::own(database, &mut database.session().await?, "evenkeel_requests", condition).await?;
+        Ok(Self { bucket: "0".into(), ..layout })
+    }
+
+    async fn own(database: &Database, session: &mut Session, name: &str, condition: &str) -> Result<Self> {
+        let (dialect, path) = (database.dialect(), Path::own(database, name));
+        Ok(Self {
+            name: name.into(),
+            dialect,
+            quoted: path.quoted(dialect),
+            columns: catalog::columns(session, &path).await?,
+            cascades: Vec::new(),
+            bucket: "bucket".into(),
+            own: Some(sql(condition).render(dialect, database.schema()).0),
+        })
     }
 
     async fn declared(database: &Database, session: &mut Session, table: &Table) -> Result<Self> {
@@ -141,6 +152,9 @@ impl Layout {
         }
         if !table.allow_triggers && catalog::has_triggers(session, &path).await? {
             return unfit("has triggers, which a move would fire: set `allow_triggers` if that does no harm");
+        }
+        if catalog::has_heirs(session, &path).await? {
+            return unfit("is inherited by others, whose own columns a move would lose");
         }
         let computed = computed_bucket(database, &table.key);
         let Some(bucket) = table.bucket.as_ref().map(|column| dialect.quote(column)).or(computed) else {

@@ -98,3 +98,19 @@ async fn a_bucket_is_given_back_when_its_mover_dies_and_its_new_shard_is_down() 
     until("the half copy is gone", async || new.count("accounts").await == 0).await;
     assert_eq!(fleet.counts("entries").await, [2, 0]);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_shard_that_missed_a_migration_stops_no_other() {
+    let (fleet, topic) = tokio::join!(Fleet::new(Server::Postgres, 2), Topic::new());
+    for shard in 0..2 {
+        deposit(&fleet.router::<Postgres>(), fleet.accounts_on(shard).next().unwrap(), &topic.name)
+            .await
+            .unwrap();
+    }
+    fleet.dbs[1].run("UPDATE evenkeel_migrations SET version = -version WHERE version > 1").await;
+    let relay = fleet.dbs[0].spawn("relay", &(fleet.config(2, |db| db.url.clone()) + &topic.section()));
+    relay.until_logged("run `evenkeel migrate`").await;
+    until("the other's message is out", async || topic.size() == 1).await;
+    fleet.dbs[1].run("UPDATE evenkeel_migrations SET version = abs(version)").await;
+    until("its own is out", async || topic.size() == 2).await;
+}

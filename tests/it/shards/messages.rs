@@ -116,6 +116,10 @@ async fn a_consumer_takes_its_inbox_and_its_dead_letters_along<DB: Backend>(serv
     until("one is parked and one waits", async || fleet.counts(held).await == [2, 0]).await;
 
     fleet.mover().move_to(&[bucket(account)], "b").await.unwrap();
+    // As after a move back that was given up.
+    until("it has gone", async || fleet.dbs[0].count("evenkeel_buckets WHERE state = 'gone'").await == 1)
+        .await;
+    fleet.dbs[0].run("DELETE FROM evenkeel_buckets WHERE state = 'gone'").await;
     assert_eq!(fleet.dbs[0].messages().replay(&Filter::key(&topic.name, account)).await.unwrap(), 3);
     until("the repeats are on Kafka", async || topic.size() == 6).await;
     deposit(&router, account, &topic.name).await.unwrap();
@@ -128,6 +132,7 @@ async fn a_consumer_takes_its_inbox_and_its_dead_letters_along<DB: Backend>(serv
     );
     until("they are handled", async || fleet.counts("seen").await == [0, 3]).await;
     assert_eq!(fleet.dbs[1].count("seen WHERE place = n").await, 3);
+    until("the old shard has passed them", async || topic.lag(&format!("{}@a", topic.name)) == 0).await;
     services.shutdown().await;
 }
 

@@ -191,6 +191,13 @@ async fn a_move_that_would_lose_or_strand_rows_is_refused() {
             "the column note of entries",
         ),
         (old, trigger.into(), "DROP TRIGGER audit ON entries", "has triggers"),
+        (old, "CREATE TABLE heir (note text) INHERITS (seen)".into(), "DROP TABLE heir", "is inherited"),
+        (
+            old,
+            "INSERT INTO evenkeel_offsets (consumer, part) VALUES ('billing', 'orders:0')".into(),
+            "DELETE FROM evenkeel_offsets",
+            "`billing` has run on the shard a alone",
+        ),
         (old, "ALTER TABLE seen ENABLE ROW LEVEL SECURITY".into(), "SELECT 1", "row-level security"),
     ];
     for (db, fault, remedy, why) in faults {
@@ -232,4 +239,27 @@ async fn a_database_that_has_rows_keeps_every_bucket_until_it_is_drained() {
     }
     let without_b = fleet.config(1, |db| db.url.clone());
     assert!(fleet.dbs[0].refusal("shards status", &without_b).await.contains("a shard is not listed"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_database_in_use_keeps_every_bucket_and_passes_its_request_keys_on() {
+    for server in [Server::Postgres, Server::MySql, Server::Sqlite] {
+        let fleet = Fleet::unjoined(server, 2).await;
+        let is_first = async |db: &evenkeel_tests::Db| {
+            let mut session = db.app.session().await.unwrap();
+            let mut tx = session.begin().await.unwrap();
+            let keys = evenkeel_consumer::RequestKeys::new(&db.app);
+            let request = keys.start::<i64>(&mut tx.connection(), "ada", "pay-1", &5).await.unwrap();
+            let evenkeel_consumer::Request::First(started) = request else { return false };
+            started.finish(&mut tx.connection(), &5).await.unwrap();
+            tx.commit().await.is_ok()
+        };
+        assert!(is_first(&fleet.dbs[0]).await);
+        fleet.listed(2, |db| db.admin_url.parse().unwrap()).migrate(None).await.unwrap();
+        assert_eq!(fleet.counts("evenkeel_buckets").await, [1024, 0]);
+
+        fleet.dbs[0].run("INSERT INTO evenkeel_offsets (consumer, part) VALUES ('mail', 'orders:0')").await;
+        fleet.mover().unsharded(["mail"]).move_to(&[bucket(1)], "b").await.unwrap();
+        assert!(!is_first(&fleet.dbs[0]).await && !is_first(&fleet.dbs[1]).await);
+    }
 }
