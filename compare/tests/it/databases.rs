@@ -298,3 +298,18 @@ async fn a_missing_table_or_database_is_named_without_the_password() {
     assert_names(&preview(&absent).unwrap_err(), &["cannot open"]);
     assert!(!std::fs::exists(folder.path("absent.db")).unwrap());
 }
+
+#[tokio::test]
+async fn a_look_up_finds_a_uuid_however_sqlite_stores_it() {
+    let (folder, uuid) = (Folder::new(), "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11");
+    let file = folder.file("a.csv", format!("id\n{uuid}\n"), "");
+    for stored in [format!("x'{}'", uuid.replace('-', "")), format!("'{}'", uuid.to_uppercase())] {
+        let database =
+            Database::new(Sqlite, &format!("CREATE TABLE t (id UUID); INSERT INTO t VALUES ({stored})"))
+                .await;
+        finish(comparison(&database.table("t"), &file, "key = 'id'").only([uuid]))
+            .await
+            .unwrap()
+            .assert_equal(1);
+    }
+}

@@ -33,11 +33,18 @@ pub(super) async fn read(
 ) -> Result<(), Failure> {
     let columns = describe(&mut connection, relation).await?;
     let names: Vec<_> = columns.iter().map(|column| relation.quote(&column.name)).collect();
+    let is_uuid: Vec<_> = columns.iter().map(|column| column.ty == Some(Type::Uuid)).collect();
     let wanted = sink.begin(Part::new(&relation.name, columns))?;
 
     let selected = |column: usize| names[column].clone();
-    let (sql, args) =
-        relation.select(&wanted, selected, |column, number| format!("{} = ?{number}", names[column]));
+    let condition = |column: usize, number| match (&names[column], is_uuid[column]) {
+        (name, false) => format!("{name} = ?{number}"),
+        // A UUID may be stored as bytes, or as text in any spelling.
+        (name, true) => format!(
+            "lower(replace(trim(iif(typeof({name}) = 'blob', hex({name}), {name}), '{{ }}'), '-', '')) = replace(?{number}, '-', '')"
+        ),
+    };
+    let (sql, args) = relation.select(&wanted, selected, condition);
     let positions = positions(&wanted, names.len());
     let query = args.into_iter().fold(sqlx::query(AssertSqlSafe(sql)), |query, arg| query.bind(arg));
     let mut rows = query.fetch(&mut connection);
