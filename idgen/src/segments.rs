@@ -71,9 +71,10 @@ impl Counter {
             Supervisor::new(shared.supply.name.clone(), &self.database, &shared.supply.health);
         loop {
             shared.supply.wanted().await;
-            let Some(Order { count, segment, reached }) = shared.stock().order(self.min_segment) else {
-                continue;
-            };
+            let order = shared.stock().order(self.min_segment);
+            // Only a refill that succeeds ends an outage, even if demand has fallen meanwhile.
+            let probe = || shared.supply.health.problem().map(|_| shared.stock().least_order());
+            let Some(Order { count, segment, reached }) = order.or_else(probe) else { continue };
             let refill = async {
                 let ids = self.advance(count, reached).await?;
                 shared.stock().add(ids, segment);
@@ -218,6 +219,10 @@ impl Stock {
             return None;
         }
         Some(Order { count: 2 * segment - self.left, segment, reached: self.reached })
+    }
+
+    fn least_order(&self) -> Order {
+        Order { count: self.segment, segment: self.segment, reached: self.reached }
     }
 
     fn add(&mut self, ids: Range<i64>, segment: u64) {

@@ -40,7 +40,7 @@ impl Bracket {
         let statements = match session.dialect() {
             Dialect::Postgres => format!(
                 "BEGIN ISOLATION LEVEL {isolation}; SET LOCAL lock_timeout = {}; SET LOCAL statement_timeout = {};
-                 SET LOCAL idle_in_transaction_session_timeout = {}",
+                 SET LOCAL synchronous_commit = on; SET LOCAL idle_in_transaction_session_timeout = {}",
                 if alone { 0 } else { BATCH_LOCK_WAIT_MS },
                 limit.as_millis(),
                 lanes.for_handlers.patience().as_millis(),

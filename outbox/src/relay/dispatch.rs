@@ -173,6 +173,12 @@ impl<'a> Dispatch<'a> {
         }
         self.lease.trust()?;
         let rejections = publisher.publish(records).await?;
+        if let Some(stray) = rejections.iter().find(|rejected| rejected.index >= records.len()) {
+            let (index, count) = (stray.index, records.len());
+            return Err(evenkeel_store::Error::Invalid(format!(
+                "the publisher rejected record {index} of only {count}"
+            )));
+        }
         let mut unsent = Vec::new();
         let mut failures = rejections.iter().filter(|rejected| !matches!(rejected.fault.next, Next::Wait(_)));
         if let Some(first) = failures.next() {

@@ -41,7 +41,8 @@ async fn check(relay: &Relay, tx: &mut Tx<'_>, recorded: &str, kind: &str) -> Re
     }
     // What consumers hold is retried only by the kind of delivery that brought it.
     let held = sql("SELECT 1 FROM evenkeel_held_keys
-                    WHERE side = 'consumer' AND CASE WHEN part LIKE 'local:%' THEN 'local' ELSE 'kafka' END = $1 LIMIT 1");
+                    WHERE side = 'consumer' AND part NOT LIKE 'local:buffer:%'
+                      AND CASE WHEN part LIKE 'local:%' THEN 'local' ELSE 'kafka' END = $1 LIMIT 1");
     // Moving up from local delivery to a broker loses nothing, so it needs no flag.
     let remedy = if recorded != "local" && !relay.switch_publisher {
         "set the brokers again (`--brokers`, EVENKEEL_BROKERS or `[kafka]`), \
