@@ -34,8 +34,7 @@ impl Settings {
         let Self { database, poll, staleness } = self;
         database.check().await?;
         let tail = Tail::open(&database).await?;
-        let outbox =
-            database.schema().iter().try_fold(Outbox::new(), |outbox, it| outbox.in_schema(it.name()))?;
+        let outbox = Outbox::of(&database);
         let feed = Arc::new(Feed {
             database,
             poll: poll.clamp(Duration::from_millis(1), staleness / 5),

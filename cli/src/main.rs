@@ -20,6 +20,7 @@ mod settings;
 mod shard_settings;
 mod shards;
 mod status;
+mod terminal;
 mod transactions;
 mod users;
 

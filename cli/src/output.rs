@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::compare::{aligned, printable};
+use crate::terminal::{aligned, printable};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Format {
@@ -56,11 +56,7 @@ impl Format {
         fields.insert("headers".into(), headers);
         match payload.map(str::from_utf8).transpose() {
             Ok(text) => fields.insert("payload".into(), json!(text)),
-            Err(_) => {
-                let hex: String =
-                    payload.unwrap_or_default().iter().map(|byte| format!("{byte:02x}")).collect();
-                fields.insert("payload_hex".into(), hex.into())
-            }
+            Err(_) => fields.insert("payload_hex".into(), hex::encode(payload.unwrap_or_default()).into()),
         };
         let first = ["id", "consumer", "topic", "key", "status", "error"];
         let mut shown: Vec<_> =

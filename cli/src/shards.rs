@@ -11,7 +11,7 @@ use evenkeel_shard::{Bucket, Error, Lag, Move, Moved, Moving, ShardStatus, Shard
 use serde_json::json;
 
 use crate::{
-    compare::printable, output::count, reconcile::TRY_LATER, services::stop_on_signal, settings::Settings,
+    output::count, reconcile::TRY_LATER, services::stop_on_signal, settings::Settings, terminal::printable,
     users,
 };
 

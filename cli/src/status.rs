@@ -6,7 +6,7 @@ use anyhow::Result;
 use evenkeel_dashboard::{Held, JobMeasures, Leader, ShardMeasures};
 use evenkeel_outbox::Backlog;
 
-use crate::{compare::printable, settings::Settings, shards};
+use crate::{settings::Settings, shards, terminal::printable};
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {
     let dashboard = settings.dashboard(settings.reconciler(&settings.checked_database().await?)?)?;

@@ -5,9 +5,9 @@ use evenkeel_coordinator::{Moment, Status, Transaction, Transactions};
 use serde_json::json;
 
 use crate::{
-    compare::printable,
     output::{Format, count},
     settings::Settings,
+    terminal::printable,
     users,
 };
 

@@ -21,7 +21,7 @@ pub(crate) type Identity<'a> = (&'a str, &'a str);
 pub(crate) const BUSINESS_KEY: &str = "";
 
 pub(crate) fn digest(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(Sha256::digest(bytes))
 }
 
 /// Any producer's id as text that every database can index: itself, or else its digest.

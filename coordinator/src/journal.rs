@@ -243,8 +243,7 @@ async fn announce(database: &Database, tx: &mut Tx<'_>, records: Vec<&Record>) -
         }
     }
     if !messages.is_empty() {
-        let outbox = database.schema().map_or(Ok(Outbox::new()), |it| Outbox::new().in_schema(it.name()))?;
-        outbox.enqueue_all(&mut tx.connection(), messages).await?;
+        Outbox::of(database).enqueue_all(&mut tx.connection(), messages).await?;
     }
     // One occasion for all, so that a participant's outage is one alert and not thousands.
     if let Some(record) = records.into_iter().find(|record| record.progress.status() == Status::Stuck) {

@@ -59,6 +59,11 @@ impl Outbox {
         Self { max_size: bytes, ..self }
     }
 
+    /// The outbox of this database, in its schema.
+    pub fn of(database: &evenkeel_store::Database) -> Self {
+        Self { schema: database.schema().cloned(), ..Self::new() }
+    }
+
     /// Adds a message to the transaction, in one round trip.
     pub async fn enqueue(&self, tx: &mut impl InTransaction, message: Message) -> Result<MessageId> {
         let message = message.prepare(self.max_size)?;

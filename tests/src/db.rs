@@ -149,8 +149,7 @@ impl Db {
     pub async fn enqueue(&self, messages: impl IntoIterator<Item = Message>) -> Vec<MessageId> {
         let mut session = self.app.session().await.unwrap();
         let mut tx = session.begin().await.unwrap();
-        let outbox =
-            self.app.schema().map_or(Outbox::new(), |schema| Outbox::new().in_schema(schema.name()).unwrap());
+        let outbox = Outbox::of(&self.app);
         let ids = outbox.max_size(usize::MAX).enqueue_all(&mut tx.connection(), messages).await.unwrap();
         tx.commit().await.unwrap();
         ids

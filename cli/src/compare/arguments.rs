@@ -7,6 +7,8 @@ use evenkeel_compare::{Error, Hand, Settings, Side, Variables};
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
+use crate::terminal;
+
 /// The flags that `diff` and `preview` share.
 #[derive(clap::Args)]
 pub(super) struct SourceArgs {
@@ -102,5 +104,5 @@ pub(super) fn with_flag(error: Error) -> anyhow::Error {
         Some(setting) => format!(" (--{flag} {setting}=VALUE)"),
         None => String::new(),
     };
-    anyhow!("{}{hint}", super::rows::printable(&error.to_string()))
+    anyhow!("{}{hint}", terminal::printable(&error.to_string()))
 }

@@ -17,7 +17,7 @@ use super::{
     report::Report,
     rows,
 };
-use crate::{Global, output::Format};
+use crate::{Global, output::Format, terminal};
 
 #[derive(clap::Args)]
 pub(crate) struct DiffArgs {
@@ -108,7 +108,7 @@ pub(crate) async fn diff(args: DiffArgs, global: &Global) -> Result<ExitCode> {
     drop(bar);
 
     for note in &summary.notes {
-        eprintln!("note: {}", rows::printable(note));
+        eprintln!("note: {}", terminal::printable(note));
     }
     let text = if matches!(global.format, Format::Text) { report.render(&summary) } else { String::new() };
     rows::delivered(listed.and_then(|()| io::stdout().write_all(text.as_bytes())))?;

@@ -10,4 +10,3 @@ mod rows;
 pub(crate) use diff::{DiffArgs, diff};
 pub(crate) use preview::{PreviewArgs, preview};
 pub(crate) use report::verdict;
-pub(crate) use rows::{aligned, printable};

@@ -12,7 +12,7 @@ use super::{
     arguments::{SourceArgs, with_flag},
     rows,
 };
-use crate::{Global, output::Format};
+use crate::{Global, output::Format, terminal};
 
 /// How many rows decide the widths of the columns on a terminal.
 const ALIGNED: usize = 200;
@@ -62,7 +62,7 @@ impl Printer {
     fn show(&mut self, seen: Seen<'_>) -> io::Result<()> {
         let mut line = String::new();
         match (seen, self.format) {
-            (Seen::Note(note), _) => eprintln!("note: {}", rows::printable(note)),
+            (Seen::Note(note), _) => eprintln!("note: {}", terminal::printable(note)),
             (Seen::Columns(names), _) if names == self.names => {}
             (Seen::Columns(names), format) => {
                 self.release()?;
@@ -93,6 +93,6 @@ impl Printer {
     }
 
     fn release(&mut self) -> io::Result<()> {
-        self.out.write_all(rows::aligned(&std::mem::take(&mut self.held), |_| false).as_bytes())
+        self.out.write_all(terminal::aligned(&std::mem::take(&mut self.held), |_| false).as_bytes())
     }
 }

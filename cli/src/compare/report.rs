@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use evenkeel_compare::{Counts, Decimal, Difference, Found, Hand, Kind, SideSummary, Summary, Total, Value};
 use indicatif::HumanCount;
 
-use super::rows;
+use crate::terminal;
 
 /// The longest that a value is shown.
 const CHARACTERS: usize = 60;
@@ -47,9 +47,10 @@ impl Report {
     pub(super) fn render(&self, summary: &Summary) -> String {
         let (counts, sides) =
             (summary.counts, [side(Hand::Left, &summary.left), side(Hand::Right, &summary.right)]);
-        let mut sections = vec![rows::aligned(&sides, |_| false)];
+        let mut sections = vec![terminal::aligned(&sides, |_| false)];
         for lines in self.first.values() {
-            sections.push(rows::aligned(&lines[..1], |_| false) + &rows::aligned(&lines[1..], |_| false));
+            sections
+                .push(terminal::aligned(&lines[..1], |_| false) + &terminal::aligned(&lines[1..], |_| false));
         }
         if let more @ 1.. = counts.differences() - self.first.len() as u64 {
             sections.push(format!(
@@ -81,7 +82,7 @@ pub(crate) fn verdict(counts: Counts, sums: &[Total]) -> String {
         all => format!("{verdict}, {} different: {}\n", HumanCount(all), kinds.join(", ")),
     });
     if !sums.is_empty() {
-        sections.push(rows::aligned(&totals(sums), |column| column > 0));
+        sections.push(terminal::aligned(&totals(sums), |column| column > 0));
     }
     sections.join("\n")
 }

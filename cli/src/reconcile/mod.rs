@@ -51,7 +51,7 @@ pub(crate) async fn run(
     let scope = Scope { date, key: Some(key).filter(|key| !key.is_empty()), dry_run };
     let outcome = match reconciler.reconcile(&job, scope).await {
         Err(error @ (Error::Later(_) | Error::Conflict(_))) => {
-            eprintln!("{}", crate::compare::printable(&error.to_string()));
+            eprintln!("{}", crate::terminal::printable(&error.to_string()));
             return Ok(ExitCode::from(TRY_LATER));
         }
         outcome => outcome?,

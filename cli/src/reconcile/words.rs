@@ -8,8 +8,9 @@ use evenkeel_reconciler::{
 };
 
 use crate::{
-    compare::{aligned, printable, verdict},
+    compare::verdict,
     output::count,
+    terminal::{aligned, printable},
 };
 
 /// The changes of a dry run that are spelled out.

@@ -19,11 +19,7 @@ impl Worker {
         let Action::Publish { topic, key, event_type, payload } = action else { return Ok(()) };
         let message =
             event_type.iter().fold(Message::json(topic, payload)?.key(key).id(id), Message::event_type);
-        let outbox = self
-            .database
-            .schema()
-            .iter()
-            .try_fold(Outbox::new(), |outbox, schema| outbox.in_schema(schema.name()))?;
+        let outbox = Outbox::of(&self.database);
         outbox.enqueue(&mut tx.connection(), message).await.map(drop)
     }
 
