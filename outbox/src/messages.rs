@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use evenkeel_store::{
-    Database, Records, Result,
+    Database, Executor, Records, Result,
     held::{self, Decision, Selection, Side},
     sql,
 };
@@ -58,23 +58,38 @@ impl Messages {
         before: Option<i64>,
         limit: usize,
     ) -> Result<Vec<MessageStatus>> {
-        let limit = limit.min(i32::MAX as usize);
-        let mut session = self.database.session().await?;
+        let (mut session, limit) = (self.database.session().await?, limit.min(i32::MAX as usize));
+        // A look-up by id needs no bounds, and is spared the transaction.
+        if filter.id.is_some() {
+            return Self::page(filter, None, before, limit, &mut session).await;
+        }
+        let lowest = if before.is_none() { filter.lowest_seq(&mut session).await? } else { 0 };
+        let mut tx = session.snapshot().await?;
+        let page = Self::page(filter, Some(lowest).filter(|seq| *seq > 0), before, limit, &mut tx).await?;
+        tx.rollback().await.map(|()| page)
+    }
+
+    async fn page(
+        filter: &Filter,
+        lowest: Option<i64>,
+        before: Option<i64>,
+        limit: usize,
+        on: &mut impl Executor,
+    ) -> Result<Vec<MessageStatus>> {
         let mut found = Vec::new();
         // The log comes first: a message that is set aside between the two reads is then found twice, not missed.
-        if let Some(select) = filter.in_log(LOGGED_COLUMNS, self.database.dialect()) {
-            let lowest = if before.is_none() { filter.lowest_seq(&mut session).await? } else { 0 };
+        if let Some(select) = filter.in_log(LOGGED_COLUMNS, on.dialect()) {
             let published = filter.status == Some(Status::Published);
-            let highest = if published { log::last_passed(&mut session).await? } else { None };
+            let highest = if published { log::last_passed(on).await? } else { None };
             let page = select
                 .and("seq <= ?", highest)
-                .and("seq >= ?", Some(lowest).filter(|seq| *seq > 0))
+                .and("seq >= ?", lowest)
                 .and("seq < ?", before)
                 .push(&format!("ORDER BY seq DESC LIMIT {limit}"));
-            found = page.rows(&mut session).await?.iter().map(logged).collect::<Result<_>>()?;
+            found = page.rows(on).await?.iter().map(logged).collect::<Result<_>>()?;
         }
         if let Some(selection) = filter.set_aside() {
-            found.extend(selection.list(&mut session, before, limit).await?.into_iter().map(set_aside));
+            found.extend(selection.list(on, before, limit).await?.into_iter().map(set_aside));
         }
         found.sort_by_key(|message| (Reverse(message.seq), message.place.is_none()));
         found.dedup_by_key(|message| message.seq);

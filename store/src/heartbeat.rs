@@ -21,8 +21,10 @@ impl Heartbeat {
     /// Writes one.
     pub async fn write(primary: &Database) -> Result<Self> {
         let (asked, mut session) = (Instant::now(), primary.session().await?);
+        // Every instance locks this row, so one that is frozen must give it up.
+        let postgres = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '2s'";
         let mut tx =
-            session.begin_with(primary.dialect().pick("BEGIN", "BEGIN", "BEGIN IMMEDIATE").into()).await?;
+            session.begin_with(primary.dialect().pick(postgres, "BEGIN", "BEGIN IMMEDIATE").into()).await?;
         // It must rise from one beat to the next, also if the server's clock steps back.
         let last: Timestamp =
             sql("SELECT beat_at FROM evenkeel_heartbeat {for update}").row(&mut tx).await?.get(0)?;

@@ -34,6 +34,10 @@ pub(crate) async fn listen_if_needed(session: &mut Session) -> Result<()> {
     if is_listening() || named.optional(session).await?.is_none() {
         return Ok(());
     }
+    tracing::warn!(
+        "the server has synchronous standbys, so evenkeel listens to `tracing`: for its events to keep reaching `log`, \
+         turn on its feature `log-always`"
+    );
     dispatcher::with_default(&LISTENERS[0], || {});
     if is_listening() {
         return Ok(());
