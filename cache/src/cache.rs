@@ -78,18 +78,20 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Cache<K, V> {
 
     /// The values of those keys that have one. If any load fails, so does the whole call.
     pub async fn get_many(&self, keys: impl IntoIterator<Item = K>) -> Result<HashMap<K, V>, LoadError> {
-        // A set, since a batch that had a key twice would find its value only once.
-        let (mut values, mut missing) = (HashMap::new(), HashSet::new());
+        let (mut values, mut missing) = (HashMap::new(), Vec::new());
         for key in keys {
             match self.0.memory.get(&key) {
                 Some(value) => {
                     self.0.meters.hits.increment(1);
                     values.extend(value.map(|value| (key, value)));
                 }
-                None => _ = missing.insert(key),
+                None => missing.push(key),
             }
         }
-        for keys in Vec::from_iter(missing).chunks(self.0.batch * PARALLEL_LOADS) {
+        // A batch that had a key twice would find its value only once.
+        let mut seen = HashSet::new();
+        missing.retain(|key| seen.insert(key.clone()));
+        for keys in missing.chunks(self.0.batch * PARALLEL_LOADS) {
             let loaded = self.load(keys).await?.into_iter().zip(keys);
             values.extend(loaded.filter_map(|(value, key)| Some((key.clone(), value?))));
         }
