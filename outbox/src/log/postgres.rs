@@ -19,12 +19,13 @@ use evenkeel_store::{Cause, Dialect, Error, Result, Session, Sql, Tx, Value, sql
 
 use super::{Page, columns};
 
+/// The limit is hidden from the planner, which for a high one would read the whole log.
 pub(super) const FIRST_UNPASSED: &str = "
     SELECT min(least(greatest(s.done_seq, s.floor_seq) + 1, (
         SELECT min(seq) FROM (
             SELECT seq FROM evenkeel_outbox
             WHERE txid >= pg_snapshot_xmin(s.done_snapshot) AND seq + 0 > s.floor_seq AND s.done_seq > s.floor_seq
-            ORDER BY txid LIMIT $1
+            ORDER BY txid LIMIT (SELECT $1)
         ) recent
     )))
     FROM evenkeel_subscriptions s";
