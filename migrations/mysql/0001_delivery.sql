@@ -29,8 +29,10 @@ CREATE TABLE IF NOT EXISTS evenkeel_outbox (
 
 -- One row. Locking it gives the right to stamp the next batch.
 CREATE TABLE IF NOT EXISTS evenkeel_log (
-    source     VARCHAR(64) NOT NULL PRIMARY KEY,
-    last_batch BIGINT NOT NULL DEFAULT 0
+    source      VARCHAR(64) NOT NULL PRIMARY KEY,
+    last_batch  BIGINT NOT NULL DEFAULT 0,
+    -- No row above it has a stamp.
+    highest_seq BIGINT NOT NULL DEFAULT 0
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 INSERT INTO evenkeel_log (source)
 SELECT CONCAT('evenkeel:', LEFT(SHA2(CONCAT(UUID(), RAND()), 256), 12)) FROM DUAL
@@ -130,11 +132,13 @@ CREATE TABLE IF NOT EXISTS evenkeel_requests (
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 
 -- The log, with `passed` = 1 where every subscription has read the row.
-CREATE OR REPLACE SQL SECURITY INVOKER VIEW evenkeel_logged AS
+-- A subquery, since with a join MySQL sorts the whole log to give its first or its last rows.
+CREATE OR REPLACE ALGORITHM = MERGE SQL SECURITY INVOKER VIEW evenkeel_logged AS
 SELECT o.seq, o.id, o.topic, o.message_key, o.event_type, o.created_at, o.deliver_at, o.replay_of,
-       CASE WHEN o.batch > 0 AND (o.batch, o.seq) <= (s.last_batch, s.last_seq) THEN 1 ELSE 0 END AS passed
-FROM evenkeel_outbox o
-LEFT JOIN (SELECT last_batch, last_seq FROM evenkeel_subscriptions ORDER BY last_batch, last_seq LIMIT 1) s ON TRUE;
+       CASE WHEN o.batch > 0 AND (o.batch, o.seq) <= (
+           SELECT last_batch, last_seq FROM evenkeel_subscriptions ORDER BY last_batch, last_seq LIMIT 1
+       ) THEN 1 ELSE 0 END AS passed
+FROM evenkeel_outbox o;
 
 CREATE OR REPLACE SQL SECURITY INVOKER VIEW evenkeel_messages AS
 SELECT id, topic, message_key,

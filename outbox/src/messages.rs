@@ -80,7 +80,7 @@ impl Messages {
         // The log comes first: a message that is set aside between the two reads is then found twice, not missed.
         if let Some(select) = filter.in_log(LOGGED_COLUMNS, on.dialect()) {
             let published = filter.status == Some(Status::Published);
-            let highest = if published { log::last_passed(on).await? } else { None };
+            let highest = if published { Some(log::last_passed(on).await?) } else { None };
             let page = select
                 .and("seq <= ?", highest)
                 .and("seq >= ?", lowest)

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use evenkeel_consumer::{DeadLetterFilter, Local};
 use evenkeel_outbox::{Filter, Outbox, Status};
+use evenkeel_store::sql;
 use evenkeel_tests::{Db, Server, until};
 
 use crate::rig::{Broker, Rig};
@@ -79,5 +80,27 @@ async fn cleaning_spares_an_open_transaction_and_lets_writers_by() {
         slow.commit().await.unwrap();
         rig.db.expect_effects(0..=30).await;
         until("the log is empty", async || rig.db.count("evenkeel_outbox").await == 0).await;
+    }
+}
+
+/// The counters are those of the one connection that each call is given in turn.
+#[tokio::test]
+async fn mysql_finds_either_end_of_the_log_without_reading_it_all() {
+    for server in [Server::MySql, Server::MariaDb] {
+        let db = Db::new(server).await;
+        db.enqueue_numbers("orders", 0..5000, 10).await;
+        db.run("INSERT INTO evenkeel_subscriptions (name, publisher) VALUES ('main', 'local'); ANALYZE TABLE evenkeel_outbox").await;
+        let rows_read = async || {
+            let counters = sql("SHOW SESSION STATUS LIKE 'Handler_read%'");
+            let counters = counters.unprepared_rows(&mut db.app.session().await.unwrap()).await.unwrap();
+            counters.iter().map(|row| row.get::<String>(1).unwrap().parse::<i64>().unwrap()).sum::<i64>()
+        };
+        let before = rows_read().await;
+        assert_eq!(db.messages().list(&Filter::default(), None, 10).await.unwrap().len(), 10);
+        assert!(db.messages().list(&Filter::status(Status::Published), None, 10).await.unwrap().is_empty());
+        let oldest = sql("SELECT seq, passed FROM evenkeel_logged ORDER BY seq LIMIT 10");
+        assert_eq!(oldest.rows(&mut db.app.session().await.unwrap()).await.unwrap().len(), 10);
+        let read = rows_read().await - before;
+        assert!((20..1000).contains(&read), "{read} rows were read");
     }
 }

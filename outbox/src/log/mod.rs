@@ -35,14 +35,14 @@ pub(crate) async fn first_unpassed(on: &mut impl Executor, look_at: i64) -> Resu
     Ok(sql(query).bind(look_at).patient().row(on).await?.get::<Option<i64>>(0)?.unwrap_or(0))
 }
 
-/// A `seq` above which no row has been passed by all subscriptions, if one is known. MySQL is not read in `seq` order.
-pub(crate) async fn last_passed(on: &mut impl Executor) -> Result<Option<i64>> {
-    let Some(reached) =
-        on.dialect().pick(Some("greatest(floor_seq, done_seq, last_seq)"), None, Some("last_seq"))
-    else {
-        return Ok(None);
-    };
-    sql(format!("SELECT coalesce(min({reached}), 0) FROM evenkeel_subscriptions")).row(on).await?.get(0)
+/// A `seq` above which no row has been passed by all subscriptions.
+pub(crate) async fn last_passed(on: &mut impl Executor) -> Result<i64> {
+    let query = on.dialect().pick(
+        "SELECT coalesce(min(greatest(floor_seq, done_seq, last_seq)), 0) FROM evenkeel_subscriptions",
+        "SELECT highest_seq FROM evenkeel_log",
+        "SELECT coalesce(min(last_seq), 0) FROM evenkeel_subscriptions",
+    );
+    sql(query).row(on).await?.get(0)
 }
 
 /// How far a subscription has read.

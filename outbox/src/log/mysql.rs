@@ -85,14 +85,16 @@ impl Position {
 /// Its commit also puts the rows on disk before they are published.
 async fn stamp(session: &mut Session) -> Result<()> {
     let mut tx = session.begin().await?;
-    sql("UPDATE evenkeel_log SET last_batch = last_batch + 1").execute(&mut tx).await?;
-    let batch: i64 = sql("SELECT last_batch FROM evenkeel_log").row(&mut tx).await?.get(0)?;
+    let batch: i64 =
+        sql("SELECT last_batch + 1 FROM evenkeel_log {for update}").row(&mut tx).await?.get(0)?;
     // This read takes no locks and the updates go by primary key, so none meets a writer's open rows.
     let committed: Vec<i64> = sql(format!(
         "SELECT seq FROM evenkeel_outbox FORCE INDEX (by_batch) WHERE batch = -1 ORDER BY batch, seq LIMIT {STAMP_ROWS}"
     ))
     .column(&mut tx)
     .await?;
+    let stamped = sql("UPDATE evenkeel_log SET last_batch = $1, highest_seq = GREATEST(highest_seq, $2)");
+    stamped.bind(batch).bind(committed.last().copied().unwrap_or(0)).execute(&mut tx).await?;
     let update = sql("UPDATE evenkeel_outbox FORCE INDEX (PRIMARY) SET batch = $1").bind(batch);
     let mut scattered = Vec::new();
     for run in committed.chunk_by(|a, b| a + 1 == *b) {
