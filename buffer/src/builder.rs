@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use evenkeel_consumer::{Consumer, Local, RetryPolicy};
 use evenkeel_outbox::{Subscription, check_topic};
-use evenkeel_store::{Database, Health};
+use evenkeel_store::{Database, Health, NameRule};
 use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -87,11 +87,7 @@ impl<T: Table> Builder<T> {
         let Self { pool, name, table, schema, max_bytes: limit, workers, catch_up, patience, retention } =
             self;
         let invalid = |error: evenkeel_store::Error| Error::Invalid(error.to_string());
-        if name.len() > 100 || check_topic(&name).is_err() {
-            return Err(Error::Invalid(format!(
-                "{name:?} cannot name a buffer: use 1 to 100 of a-z, A-Z, 0-9, `.`, `_` and `-`"
-            )));
-        }
+        NameRule::ASCII.check("buffer", &name).and_then(|()| check_topic(&name)).map_err(invalid)?;
         let (table, mut database) = (Arc::new(table), Database::from(&pool));
         let consumer =
             Consumer::new(pool.clone(), &format!("buffer.{name}")).retry(RETRY).retention(retention);

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, marker::PhantomData, sync::Arc, time::Duration};
 
-use evenkeel_store::{Error, Result};
+use evenkeel_store::{NameRule, Result};
 
 use crate::{
     Cache, Caches, Key,
@@ -129,12 +129,7 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Builder<K, V> {
 
     fn finish(self, batch: usize, loader: Loader<K, V>) -> Result<Cache<K, V>> {
         let Self { caches, name, capacity, weigher, policy, .. } = self;
-        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-        if !plain || !(1..=100).contains(&name.len()) {
-            return Err(Error::Invalid(format!(
-                "{name:?} cannot name a cache: use 1 to 100 of a-z, A-Z, 0-9, `.`, `_` and `-`"
-            )));
-        }
+        NameRule::ASCII.check("cache", &name)?;
         let inner = Arc::new(Inner {
             memory: Memory::new(capacity, weigher, policy.ttl, caches.feed.freshness.clone()),
             #[cfg(feature = "redis")]

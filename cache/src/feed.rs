@@ -2,13 +2,14 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 use evenkeel_outbox::{INVALIDATIONS, Tail};
 use evenkeel_store::{Database, Error, Health, Records, Result, Supervisor};
 use futures_util::future::{BoxFuture, join_all};
+use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use crate::freshness::Freshness;
@@ -35,17 +36,13 @@ pub(crate) struct Feed {
 
 impl Feed {
     pub(crate) fn register(&self, name: &Arc<str>, target: Weak<dyn Target>) -> Result<()> {
-        let mut targets = self.targets();
+        let mut targets = self.targets.lock();
         targets.retain(|_, target| target.strong_count() > 0);
         if targets.contains_key(name) {
             return Err(Error::Invalid(format!("there is already a cache named `{name}`: clone that one")));
         }
         targets.insert(name.clone(), target);
         Ok(())
-    }
-
-    fn targets(&self) -> MutexGuard<'_, HashMap<Arc<str>, Weak<dyn Target>>> {
-        self.targets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) async fn run(self: Arc<Self>, mut tail: Tail) {
@@ -60,7 +57,7 @@ impl Feed {
                 }
             };
             // After the opening, so that whatever is loaded from now on has every later invalidation coming.
-            let targets: Vec<_> = self.targets().values().filter_map(Weak::upgrade).collect();
+            let targets: Vec<_> = self.targets.lock().values().filter_map(Weak::upgrade).collect();
             targets.iter().for_each(|target| target.forget());
             metrics::counter!("evenkeel_cache_resets_total").increment(1);
         }
@@ -88,7 +85,7 @@ impl Feed {
             let name = record.key.and_then(|name| str::from_utf8(name).ok());
             by_cache.entry(name.unwrap_or_default()).or_default().push(record.payload);
         }
-        let known = |(name, payloads): (&str, _)| Some((self.targets().get(name)?.upgrade()?, payloads));
+        let known = |(name, payloads): (&str, _)| Some((self.targets.lock().get(name)?.upgrade()?, payloads));
         let work: Vec<_> = by_cache.into_iter().filter_map(known).collect();
         let applying: Vec<_> = work.iter().map(|(target, payloads)| target.invalidate(payloads)).collect();
         join_all(applying).await;

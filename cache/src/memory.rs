@@ -9,12 +9,13 @@ use std::{
     collections::HashMap,
     hash::Hash,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc,
         atomic::{AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use crate::{Key, LoadError, clock, freshness::Freshness};
@@ -88,7 +89,7 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Memory<K, V> {
     pub(crate) fn find(&self, key: &K) -> Found<V> {
         // Before the lock, so that no invalidation that this counts as applied has yet to reach the table.
         let (applied, fresh) = (self.freshness.applied(), self.freshness.is_fresh(clock::now()));
-        let mut flights = self.flights();
+        let mut flights = self.flights.lock();
         // With no feed to end it, a load is shared only while it is recent.
         if let Some(flight) =
             flights.get(key).filter(|flight| fresh || self.freshness.is_recent(flight.as_of))
@@ -118,7 +119,7 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Memory<K, V> {
         expires: u64,
     ) {
         let stored = outcome.as_ref().ok().filter(|_| expires > clock::now()).cloned();
-        let mut flights = self.flights();
+        let mut flights = self.flights.lock();
         if flights.get(key).is_some_and(|current| Arc::ptr_eq(current, flight)) {
             flights.remove(key);
             if let Some(value) = stored {
@@ -131,13 +132,13 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Memory<K, V> {
     }
 
     pub(crate) fn invalidate(&self, key: &K) {
-        let mut flights = self.flights();
+        let mut flights = self.flights.lock();
         flights.remove(key);
         self.entries.invalidate(key);
     }
 
     pub(crate) fn clear(&self) {
-        let mut flights = self.flights();
+        let mut flights = self.flights.lock();
         flights.clear();
         self.era.fetch_add(1, Ordering::Release);
         self.entries.invalidate_all();
@@ -146,9 +147,5 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Memory<K, V> {
     pub(crate) fn size(&self) -> u64 {
         self.entries.run_pending_tasks();
         self.entries.weighted_size()
-    }
-
-    fn flights(&self) -> MutexGuard<'_, HashMap<K, Arc<Flight<V>>>> {
-        self.flights.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -59,7 +59,7 @@ pub(crate) struct Change {
 }
 
 fn state(name: &str) -> Result<State, &'static str> {
-    let known = State::ALL.into_iter().find(|state| *state != State::Scheduled && state.name() == name);
+    let known = name.parse().ok().filter(|state| *state != State::Scheduled);
     known.ok_or("a status is one of parked, retrying, held and discarded")
 }
 
@@ -81,7 +81,7 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
             return paging.print(format, &columns, |letter: &DeadLetter| letter.place, list).await;
         }
         Command::Show { id, owner } => {
-            for letter in find(&letters, &filter(owner, Some(id), Matching::default(), &State::ALL)).await? {
+            for letter in find(&letters, &filter(owner, Some(id), Matching::default(), State::ALL)).await? {
                 let message = letters.message(&letter).await?;
                 let headers = message
                     .headers()

@@ -8,6 +8,7 @@ mod demo;
 mod doctor;
 mod help;
 mod ids;
+mod kafka_settings;
 mod messages;
 mod migrate;
 mod monitoring;

@@ -85,9 +85,7 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
             )
         }
         Command::Discard(change) => {
-            let mut filter = change.filter()?;
-            // The messages that wait behind a failure are sound, and nobody means to lose them unless they say so.
-            filter.status = filter.status.or(filter.id.is_none().then_some(Status::Failed));
+            let filter = change.filter()?.failed_by_default();
             (
                 "discarded",
                 "failed, held or scheduled",

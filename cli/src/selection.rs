@@ -1,7 +1,8 @@
 //! The flags that choose messages, for the outbox and for dead letters alike.
 
 use anyhow::{Result, anyhow, ensure};
-use jiff::{Timestamp, civil::Date, tz::TimeZone};
+use evenkeel_store::moment;
+use jiff::Timestamp;
 
 use crate::config::Length;
 
@@ -25,16 +26,12 @@ pub(crate) struct Matching {
 }
 
 pub(crate) fn instant(text: &str) -> Result<Timestamp> {
-    let midnight =
-        || Some(text.parse::<Date>().ok().filter(|_| text.len() == 10)?.to_datetime(Default::default()));
-    let day = || TimeZone::UTC.to_timestamp(midnight()?).ok();
     let ago = || {
         Timestamp::now()
             .checked_sub(Length::try_from(text.to_owned()).ok().filter(|_| !text.contains(':'))?.0)
             .ok()
     };
-    let time = text.parse().ok().or_else(day).or_else(ago);
-    time.ok_or_else(|| {
+    moment(text).or_else(ago).ok_or_else(|| {
         anyhow!("give a time with its offset (2027-01-31T09:00Z), a date, or an age such as 2h")
     })
 }

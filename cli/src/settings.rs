@@ -4,25 +4,25 @@ use std::{
     collections::BTreeMap,
     num::{NonZeroU32, NonZeroUsize},
     path::Path,
-    process::{Command, Stdio},
-    time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use evenkeel_consumer::{Consumer, Isolation};
 use evenkeel_coordinator::Coordinator;
 use evenkeel_dashboard::Dashboard;
-use evenkeel_ops::{Webhook, http::Address};
-use evenkeel_outbox::{Kafka, Relay, kafka::Token};
+use evenkeel_http::Address;
+use evenkeel_ops::Webhook;
+use evenkeel_outbox::{Kafka, Relay};
 use evenkeel_reconciler::{Job, Reconciler};
 use evenkeel_shard::{Mover, Node, Replica, Shards};
 use evenkeel_store::{Database, DatabaseUrl, RetryPolicy, Schema};
 use serde::Deserialize;
-use toml::{Table, Value};
+use toml::Table;
 
 use crate::{
     Global,
     config::{self, Length},
+    kafka_settings::KafkaSection,
     output::Format,
     shard_settings::{ShardingSection, expand_sources},
 };
@@ -58,14 +58,6 @@ struct DatabaseSection {
     schema: Option<Schema>,
     #[serde(default)]
     replicas: Vec<Replica>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct KafkaSection {
-    brokers: Option<String>,
-    properties: Table,
-    token_command: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -195,19 +187,7 @@ impl Settings {
 
     /// `None` means local delivery.
     pub(crate) fn kafka(&self) -> Result<Option<Kafka>> {
-        let KafkaSection { brokers, properties, token_command } = &self.file.kafka;
-        let Some(brokers) = brokers else { return Ok(None) };
-        ensure!(!brokers.trim().is_empty(), "`brokers` under [kafka] is empty: give HOST:PORT, or remove it");
-        ensure!(
-            !brokers.contains('@'),
-            "brokers are given as HOST:PORT; a login goes in `properties` under [kafka]"
-        );
-        let mut kafka = set_properties(Kafka::new(brokers), "", properties)?;
-        if !token_command.is_empty() {
-            let command = token_command.clone();
-            kafka = kafka.oauth(move || Ok(fetch_token(&command)?));
-        }
-        Ok(Some(kafka))
+        self.file.kafka.kafka()
     }
 
     pub(crate) fn relay(&self, database: &Database) -> Relay {
@@ -302,35 +282,4 @@ impl Settings {
 
 fn policy(max_attempts: NonZeroU32) -> RetryPolicy {
     RetryPolicy { max_attempts: max_attempts.get(), ..RetryPolicy::default() }
-}
-
-/// TOML reads a dotted name without quotes as nested tables.
-fn set_properties(kafka: Kafka, prefix: &str, properties: &Table) -> Result<Kafka> {
-    properties.iter().try_fold(kafka, |kafka, (name, value)| {
-        let name = format!("{prefix}{name}");
-        Ok(match value {
-            Value::Table(nested) => set_properties(kafka, &format!("{name}."), nested)?,
-            Value::String(text) => kafka.property(&name, text)?,
-            other => kafka.property(&name, &other.to_string())?,
-        })
-    })
-}
-
-/// Runs a command that prints an OAuth token response.
-fn fetch_token(command: &[String]) -> Result<Token> {
-    #[derive(Deserialize)]
-    struct Response {
-        access_token: String,
-        expires_in: u64,
-    }
-    let [program, arguments @ ..] = command else { bail!("`token_command` is empty") };
-    let output = Command::new(program).args(arguments).stdin(Stdio::null()).stderr(Stdio::inherit()).output();
-    let output = output.with_context(|| format!("cannot run the token command {program}"))?;
-    ensure!(output.status.success(), "the token command {program} failed: {}", output.status);
-    // The parser's error could quote the token.
-    let response: Response = serde_json::from_slice(&output.stdout).map_err(|_| {
-        anyhow!("the token command {program} must print JSON with `access_token` and `expires_in`")
-    })?;
-    let expires_in = Duration::from_secs(response.expires_in);
-    Ok(Token { value: response.access_token, principal: "evenkeel".into(), expires_in })
 }

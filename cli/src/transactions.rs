@@ -4,12 +4,7 @@ use anyhow::Result;
 use evenkeel_coordinator::{Moment, Status, Transaction, Transactions};
 use serde_json::json;
 
-use crate::{
-    output::{Format, count},
-    settings::Settings,
-    terminal::printable,
-    users,
-};
+use crate::{output::count, paging::Paging, settings::Settings, terminal::printable, users};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -18,12 +13,8 @@ pub(crate) enum Command {
         /// One of running, committed, aborted and stuck
         #[arg(long)]
         status: Option<Status>,
-        /// The most to print [default: 50 as text, all as JSON]
-        #[arg(long, value_name = "N")]
-        limit: Option<usize>,
-        /// Only those older than this one
-        #[arg(long, value_name = "ID")]
-        before: Option<String>,
+        #[command(flatten)]
+        paging: Paging<String>,
     },
     /// Shows one, with its timeline
     Show {
@@ -58,7 +49,11 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     let database = settings.checked_database().await?;
     let (desk, format) = (Transactions::new(&database), settings.format);
     let transaction = match command {
-        Command::List { status, limit, before } => return list(&desk, format, status, limit, before).await,
+        Command::List { status, paging } => {
+            let list = async |before: Option<String>, size| desk.list(status, before.as_deref(), size).await;
+            let columns = ["id", "mode", "status", "phase", "created_at", "error"];
+            return paging.print(format, &columns, |it: &Transaction| it.id.clone(), list).await;
+        }
         Command::Show { id } => desk.get(&id).await?,
         Command::Retry { id: Some(id), .. } => desk.retry(&users::operator(&database).await?, &id).await?,
         Command::Retry { id: None, .. } => {
@@ -74,30 +69,6 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
         }
     };
     format.print(&transaction, words(&transaction))
-}
-
-async fn list(
-    desk: &Transactions,
-    format: Format,
-    status: Option<Status>,
-    limit: Option<usize>,
-    mut before: Option<String>,
-) -> Result<()> {
-    let mut left = limit.unwrap_or(if format == Format::Text { 50 } else { usize::MAX });
-    while left > 0 {
-        let size = left.min(Transactions::PAGE);
-        let mut page = desk.list(status, before.as_deref(), size).await?;
-        format.print_list(&page, &["id", "mode", "status", "phase", "created_at", "error"])?;
-        if page.len() < size {
-            if page.is_empty() && before.is_none() && format == Format::Text {
-                eprintln!("Nothing matches.");
-            }
-            return Ok(());
-        }
-        (before, left) = (page.pop().map(|last| last.id), left - size);
-    }
-    before.inspect(|id| eprintln!("For older ones, add --before {}", printable(id)));
-    Ok(())
 }
 
 fn words(Transaction { id, mode, status, phase, created_at, timeline, .. }: &Transaction) -> String {

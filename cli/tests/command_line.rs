@@ -71,7 +71,7 @@ fn bad_settings_are_named_and_their_secrets_are_not() {
         (&format!("{consumer}max_attemps = 3"), "did you mean `max_attempts`?"),
         (&format!("{consumer}args = ['body']"), "unknown argument \"body\""),
         (&format!("{consumer}timeout = 'soon'"), "not a length of time"),
-        (&consumer.replace("orders", "my orders"), "not a valid topic name"),
+        (&consumer.replace("orders", "my orders"), "cannot name a topic"),
         ("database = 'postgres://app:hunter2@db'", "found text, expected"),
         ("[database]\nurl = '${NOT_SET}'", "NOT_SET is not set"),
         ("[database]\nurl = 'postgres://app:hunter2@db", "line 2"),

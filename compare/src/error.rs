@@ -111,15 +111,8 @@ impl std::error::Error for Error {}
 macro_rules! invalid {
     ($($message:tt)*) => { $crate::Error::invalid(format!($($message)*)) };
 }
+pub(crate) use evenkeel_store::quoted;
 pub(crate) use invalid;
-
-/// Users' text in a message: quoted, cut short, and with no character that a terminal would obey.
-pub(crate) fn quoted(text: &str) -> String {
-    match text.char_indices().nth(60) {
-        Some((end, _)) => format!("{:?}…", &text[..end]),
-        None => format!("{text:?}"),
-    }
-}
 
 /// Some names, quoted, for a message.
 pub(crate) fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {

@@ -11,7 +11,7 @@ use std::{
 
 use evenkeel_outbox::{Fault, Next, Publisher, Record, Rejection, Subscription, check_topic, wire};
 use evenkeel_store::{Error, Health, Result};
-use futures_util::future::{join_all, select_all};
+use futures_util::future::{join_all, select_all, try_join_all};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
@@ -202,6 +202,12 @@ impl Publisher for Local {
         };
         rejections.extend(unfinished.into_iter().map(|index| Rejection { index, fault: fault() }));
         Ok(rejections)
+    }
+
+    async fn is_busy(&mut self) -> Result<bool> {
+        Ok(try_join_all(self.running.iter().map(|running| running.lanes.is_retrying()))
+            .await?
+            .contains(&true))
     }
 
     async fn watch(&mut self) -> Error {

@@ -6,14 +6,12 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::{
-        Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicI64, Ordering},
-    },
+    sync::atomic::{AtomicI64, Ordering},
     time::{Duration, Instant},
 };
 
 use evenkeel_store::{Error, Insert, Result, Tx, Value, sql};
+use parking_lot::Mutex;
 
 use crate::consumer::Setup;
 
@@ -47,12 +45,6 @@ struct Progress {
     unclean_starts: i64,
     /// Set while messages are stored before they run, with the arrival of the first.
     careful: Option<Option<Instant>>,
-}
-
-impl Partition {
-    fn progress(&self) -> MutexGuard<'_, Progress> {
-        self.progress.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Partitions {
@@ -121,12 +113,12 @@ impl Partitions {
     /// No record before the stored offset had a later timestamp than this.
     #[cfg(feature = "kafka")]
     pub(crate) fn latest_stamp(&self, part: usize) -> i64 {
-        self.all[part].progress().latest_stamp
+        self.all[part].progress.lock().latest_stamp
     }
 
     /// Notes a message's arrival. Returns whether to store it before it runs, so that a crash can be traced to it.
     pub(crate) fn arrive(&self, part: usize, offset: i64, stamp: i64) -> bool {
-        let mut progress = self.all[part].progress();
+        let mut progress = self.all[part].progress.lock();
         progress.unfinished.insert(offset);
         (progress.next, progress.latest_stamp) = (offset + 1, progress.latest_stamp.max(stamp));
         progress
@@ -136,15 +128,15 @@ impl Partitions {
     }
 
     pub(crate) fn finish(&self, part: usize, offset: i64) {
-        self.all[part].progress().unfinished.remove(&offset);
+        self.all[part].progress.lock().unfinished.remove(&offset);
     }
 
     pub(crate) fn is_finished_from(&self, part: usize, first: i64) -> bool {
-        self.all[part].progress().unfinished.last().is_none_or(|last| *last < first)
+        self.all[part].progress.lock().unfinished.last().is_none_or(|last| *last < first)
     }
 
     pub(crate) fn unfinished_from(&self, part: usize, first: i64) -> Vec<i64> {
-        self.all[part].progress().unfinished.range(first..).copied().collect()
+        self.all[part].progress.lock().unfinished.range(first..).copied().collect()
     }
 
     /// Fails unless these partitions are still ours and the database has lost nothing.
@@ -193,7 +185,7 @@ impl Partitions {
         let proven = release || self.since.elapsed() > PROVEN_AFTER;
         let mut changed = Vec::new();
         for partition in &self.all {
-            let (progress, saved) = (partition.progress(), partition.saved.load(Ordering::Acquire));
+            let (progress, saved) = (partition.progress.lock(), partition.saved.load(Ordering::Acquire));
             let offset = progress.unfinished.first().copied().unwrap_or(progress.next);
             if release || offset != saved || (proven && progress.unclean_starts > 0) {
                 // The first offset of all is where reading began, and no progress.
@@ -223,7 +215,7 @@ impl Partitions {
             .bind(*saved)
             .bind(*offset)
             .bind(*unclean_starts)
-            .bind((!release).then_some(&setup.holder)).bind(partition.progress().latest_stamp);
+            .bind((!release).then_some(&setup.holder)).bind(partition.progress.lock().latest_stamp);
             if update.execute(&mut tx).await? != 1 {
                 return Err(fenced(&partition.name));
             }
@@ -231,7 +223,7 @@ impl Partitions {
         tx.commit().await?;
         for (partition, _, offset, unclean_starts) in changed {
             partition.saved.store(offset, Ordering::Release);
-            partition.progress().unclean_starts = unclean_starts;
+            partition.progress.lock().unclean_starts = unclean_starts;
         }
         Ok(())
     }

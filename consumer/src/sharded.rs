@@ -9,13 +9,11 @@
 //! - The new shard has skipped the bucket's messages so far. In the transaction that makes it the owner, its offsets go
 //!   back to the old shard's, and its epochs go up: its lanes start again from there, and the inbox drops the repeats.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::collections::{BTreeSet, HashMap};
 
 use evenkeel_store::{Bucket, Database, Error, Executor, Holding, Result, Tenure, Tx, sql};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::consumer::Setup;
@@ -70,7 +68,7 @@ impl Share {
         if Bucket::lock(tx, &Vec::from_iter(buckets.iter().copied())).await? {
             return Ok(());
         }
-        self.doubtful().extend(buckets);
+        self.doubtful.lock().extend(buckets);
         Err(Error::Later("a bucket is moving".into()))
     }
 
@@ -80,7 +78,7 @@ impl Share {
         database: &Database,
         buckets: BTreeSet<Bucket>,
     ) -> Result<HashMap<Bucket, Tenure>> {
-        let asked: Vec<_> = self.doubtful().intersection(&buckets).copied().collect();
+        let asked: Vec<_> = self.doubtful.lock().intersection(&buckets).copied().collect();
         if asked.is_empty() {
             return Ok(HashMap::new());
         }
@@ -88,13 +86,9 @@ impl Share {
         // The row of a bucket whose return was given up is removed.
         let mut tenures: HashMap<_, _> = asked.into_iter().map(|bucket| (bucket, Tenure::Gone)).collect();
         tenures.extend(holdings.iter().map(|it| (it.bucket, it.tenure)));
-        self.doubtful().retain(|bucket| tenures.get(bucket) != Some(&Tenure::Owned));
+        self.doubtful.lock().retain(|bucket| tenures.get(bucket) != Some(&Tenure::Owned));
         tenures.retain(|_, tenure| *tenure != Tenure::Owned);
         Ok(tenures)
-    }
-
-    fn doubtful(&self) -> MutexGuard<'_, BTreeSet<Bucket>> {
-        self.doubtful.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

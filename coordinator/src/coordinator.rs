@@ -3,15 +3,17 @@
 use std::{
     fmt,
     pin::pin,
-    sync::{Arc, Mutex},
-    time::Duration,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
-use evenkeel_ops::{Webhook, http::Headers};
+use evenkeel_http::Headers;
+use evenkeel_ops::Webhook;
 use evenkeel_outbox::Outbox;
 use evenkeel_store::{
-    Batcher, Database, Dialect, Error, Health, InTransaction, Link, Result, RetryPolicy, sql,
+    Batcher, Database, Dialect, Health, InTransaction, Link, NameRule, Result, RetryPolicy, sql,
 };
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, OnceCell, Semaphore};
 
@@ -46,6 +48,8 @@ pub(crate) struct Shared {
     pub intake: Mutex<Option<Intake>>,
     /// Work has fallen due in this process.
     pub work: Notify,
+    /// When [`Coordinator::start_in`] last added work, whose commit nothing announces.
+    pub last_started_in: Mutex<Option<Instant>>,
     /// What tells this log's prepared transactions from all others.
     pub source: OnceCell<String>,
     reads: Arc<Batcher<String, Record>>,
@@ -60,7 +64,7 @@ impl Coordinator {
     /// One that keeps its log in this database. Instances of one name share their work, so give them the same
     /// participants; those of another name leave it alone.
     pub fn new(database: impl Into<Database>, name: &str) -> Result<Self> {
-        check_name("coordinator", name)?;
+        NameRule::PLAIN.check("coordinator", name)?;
         let database = database.into();
         let (reading, writing) = (database.clone(), database.clone());
         let reads = Batcher::new(move |ids: Vec<String>| {
@@ -79,6 +83,7 @@ impl Coordinator {
             health: Health::default(),
             intake: Mutex::default(),
             work: Notify::new(),
+            last_started_in: Mutex::default(),
             source: OnceCell::new(),
             reads,
             writes,
@@ -126,7 +131,7 @@ impl Coordinator {
 
     /// Adds a PostgreSQL or MySQL database for two-phase commit.
     pub fn database(mut self, name: &str, database: impl Into<Database>) -> Result<Self> {
-        check_name("database", name)?;
+        NameRule::PLAIN.check("database", name)?;
         let resource = xa::Resource::new(name, database.into())?;
         Arc::make_mut(&mut self.participants).databases.insert(name.into(), resource);
         Ok(self)
@@ -215,9 +220,10 @@ impl Coordinator {
             return row.json::<Plan>(0)?.expect_same(&record.plan);
         }
         if journal::insert(&mut link, &[(&change, record.stamp)]).await?.contains(&record.stamp) {
-            return queue(&record.coordinator)
-                .add_new(&mut link, &[record.id().clone()], Duration::ZERO)
-                .await;
+            queue(&record.coordinator).add_new(&mut link, &[record.id().clone()], Duration::ZERO).await?;
+            *self.shared.last_started_in.lock() = Some(Instant::now());
+            self.shared.work.notify_one();
+            return Ok(());
         }
         // A locking read sees a row that is newer than the caller's snapshot.
         first().push("{for key share}").row(&mut link).await?.json::<Plan>(0)?.expect_same(&record.plan)
@@ -328,13 +334,6 @@ impl Coordinator {
 
 fn is_awaited(Record { progress, plan, .. }: &Record) -> bool {
     progress.status() != Status::Running || (progress.phase, plan.mode) == (Phase::Held, Mode::Tcc)
-}
-
-fn check_name(what: &str, name: &str) -> Result<()> {
-    if (1..=100).contains(&name.len()) && name.chars().all(|it| it.is_alphanumeric() || "._-".contains(it)) {
-        return Ok(());
-    }
-    Err(Error::Invalid(format!("{name:.110?} cannot name a {what}: use up to 100 letters, digits and . _ -")))
 }
 
 impl fmt::Debug for Coordinator {

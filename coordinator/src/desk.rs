@@ -168,21 +168,13 @@ impl Transactions {
 
     /// Removes a coordinator's transactions that ended longer ago than `retention`.
     pub(crate) async fn prune(&self, coordinator: &str, retention: Duration) -> Result<()> {
-        let mut session = self.0.session().await?;
-        loop {
-            let old = sql("SELECT id FROM evenkeel_transactions
-                           WHERE status IN ('committed', 'aborted') AND created_at < {now + $2}
-                             AND updated_at < {now + $2} AND coordinator = $1
-                           LIMIT 1000");
-            let ids: Vec<String> =
-                old.bind(coordinator).bind(Value::ago(retention)).column(&mut session).await?;
-            if ids.is_empty() {
-                return Ok(());
-            }
-            let remove =
-                sql("DELETE FROM evenkeel_transactions WHERE id = ANY($1) AND updated_at < {now + $2}");
-            remove.bind(Value::list(ids)).bind(Value::ago(retention)).execute(&mut session).await?;
-        }
+        let find = sql("SELECT id FROM evenkeel_transactions
+                        WHERE status IN ('committed', 'aborted') AND created_at < {now + $1}
+                          AND updated_at < {now + $1} AND coordinator = $2
+                        LIMIT 1000");
+        let remove = sql("DELETE FROM evenkeel_transactions WHERE updated_at < {now + $1} AND id = ANY($2)");
+        let term = Value::ago(retention);
+        self.0.sweep::<String>(find.bind(term.clone()).bind(coordinator), remove.bind(term)).await
     }
 }
 

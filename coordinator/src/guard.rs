@@ -6,19 +6,22 @@
 
 use std::{
     marker::PhantomData,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use evenkeel_store::{
     Backend, Cause, Database, Error, Executor, InTransaction, Link, Result, Value, named, sql, sqlx::Pool,
 };
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::{Branch, Failure, Mode, Op, Outcome};
 
 /// How long the work may leave its transaction idle.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// Less than the coordinator waits for us.
+const LOCK_WAIT: Duration = Duration::from_secs(5);
 
 named! {
     enum State {
@@ -62,6 +65,7 @@ fn transition(op: Op, state: State) -> (State, Admission) {
 /// after a cancel all change nothing. Its database needs evenkeel's tables. Cheap to clone.
 pub struct Guard<DB> {
     database: Database,
+    for_work: Database,
     connections: Arc<Semaphore>,
     retention: Duration,
     pruned: Arc<Mutex<Option<Instant>>>,
@@ -70,8 +74,14 @@ pub struct Guard<DB> {
 
 impl<DB> Clone for Guard<DB> {
     fn clone(&self) -> Self {
-        let Self { database, connections, pruned, .. } = self;
-        Self { database: database.clone(), connections: connections.clone(), pruned: pruned.clone(), ..*self }
+        let Self { database, for_work, connections, pruned, .. } = self;
+        Self {
+            database: database.clone(),
+            for_work: for_work.clone(),
+            connections: connections.clone(),
+            pruned: pruned.clone(),
+            ..*self
+        }
     }
 }
 
@@ -79,7 +89,8 @@ impl<DB: Backend> Guard<DB> {
     /// A guard for the work in this database. It opens at most as many connections of its own as the pool may.
     pub fn new(pool: &Pool<DB>) -> Self {
         Self {
-            database: Database::from(pool).for_handlers(PATIENCE),
+            database: pool.into(),
+            for_work: Database::from(pool).for_handlers(PATIENCE),
             connections: Arc::new(Semaphore::new(pool.options().get_max_connections() as usize)),
             retention: Duration::from_secs(400 * 86_400),
             pruned: Arc::default(),
@@ -89,7 +100,11 @@ impl<DB: Backend> Guard<DB> {
 
     /// Uses the tables in this schema.
     pub fn in_schema(self, name: &str) -> Result<Self> {
-        Ok(Self { database: self.database.in_schema(name)?, ..self })
+        Ok(Self {
+            database: self.database.in_schema(name)?,
+            for_work: self.for_work.in_schema(name)?,
+            ..self
+        })
     }
 
     /// How long a branch is remembered, which must be longer than any transaction can run or stay stuck. The default
@@ -106,17 +121,11 @@ impl<DB: Backend> Guard<DB> {
         work: impl AsyncFnOnce(&mut DB::Connection) -> Outcome,
     ) -> Outcome {
         let _connection = self.connections.acquire().await?;
-        let (dialect, mut session) = (self.database.dialect(), self.database.session().await?);
-        // A lock is waited for less long than the coordinator waits for us.
-        let begin = dialect.pick(
-            "BEGIN; SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = '5s';
-             SET LOCAL idle_in_transaction_session_timeout = '30s'",
-            "SET innodb_lock_wait_timeout = 5; START TRANSACTION",
-            "BEGIN IMMEDIATE",
-        );
+        let (dialect, mut session) = (self.database.dialect(), self.for_work.session().await?);
+        let begin = dialect.pick("BEGIN", "START TRANSACTION", "BEGIN IMMEDIATE");
         let began = Instant::now();
         let (mut tx, admission) = loop {
-            let mut tx = match session.begin_with(begin.into()).await {
+            let mut tx = match session.begin_limited(begin, LOCK_WAIT, PATIENCE).await {
                 Err(error) if error.cause() == Cause::Contention => return Err(Failure::NotYet),
                 begun => begun?,
             };
@@ -194,7 +203,7 @@ impl<DB: Backend> Guard<DB> {
     }
 
     fn prune_now_and_then(&self) {
-        let mut pruned = self.pruned.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pruned = self.pruned.lock();
         if pruned.is_some_and(|at| at.elapsed() < Duration::from_secs(60)) {
             return;
         }
@@ -207,17 +216,11 @@ impl<DB: Backend> Guard<DB> {
 }
 
 async fn prune(database: Database, retention: Duration) -> Result<()> {
-    let mut session = database.session().await?;
-    loop {
-        let mut tx = session.begin().await?;
-        let old = "created_at < {now + $1} AND state <> 'reserved'";
-        let some = sql(format!("SELECT gid FROM evenkeel_branches WHERE {old} LIMIT 500"));
-        let gids: Vec<String> = some.bind(Value::ago(retention)).column(&mut tx).await?;
-        if gids.is_empty() {
-            return tx.commit().await;
-        }
-        let remove = sql(format!("DELETE FROM evenkeel_branches WHERE gid = ANY($2) AND {old}"));
-        remove.bind(Value::ago(retention)).bind(Value::list(gids)).execute(&mut tx).await?;
-        tx.commit().await?;
-    }
+    let old = "created_at < {now + $1} AND state <> 'reserved'";
+    let [find, remove] = [
+        format!("SELECT gid FROM evenkeel_branches WHERE {old} LIMIT 500"),
+        format!("DELETE FROM evenkeel_branches WHERE {old} AND gid = ANY($2)"),
+    ]
+    .map(|text| sql(text).bind(Value::ago(retention)));
+    database.sweep::<String>(find, remove).await
 }

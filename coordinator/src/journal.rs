@@ -101,8 +101,7 @@ async fn attempt(database: &Database, changes: &[Change], is_hasty: bool) -> Res
     let (mut session, dialect) = (database.session().await?, database.dialect());
     let mut tx = session.begin().await?;
     if is_hasty {
-        let limit = dialect.pick("SET LOCAL lock_timeout = 200", "SET innodb_lock_wait_timeout = 1", "");
-        sql(limit).script(&mut tx).await?;
+        sql(dialect.lock_limit(std::time::Duration::from_millis(200))).script(&mut tx).await?;
     }
     let written = write(database, &mut tx, changes).await?;
     // After an error the connection is closed, and the setting goes with it.

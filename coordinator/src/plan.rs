@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use evenkeel_outbox::Message;
-use evenkeel_store::{Error, Result};
+use evenkeel_store::{Error, Result, quoted};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -127,7 +127,8 @@ pub(crate) fn check_id(id: &str) -> Result<()> {
         return Ok(());
     }
     Err(Error::Invalid(format!(
-        "{id:.60?} is not a usable id: give 1 to 128 bytes, with no control character and no space at either end"
+        "{} is not a usable id: give 1 to 128 bytes, with no control character and no space at either end",
+        quoted(id)
     )))
 }
 

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_store::{Database, Dialect, Error, Executor, Queue, Result, Row, Value, sql};
+use evenkeel_store::{Database, Dialect, Error, Executor, Queue, Result, Row, Value, quoted, sql};
 use jiff::Timestamp;
 
 use crate::{
@@ -68,7 +68,7 @@ impl Record {
                 rows.insert(row.get::<String>(0)?, row);
             }
         }
-        let missing = |id| Error::Missing(format!("there is no transaction {id:.130?}"));
+        let missing = |id| Error::Missing(format!("there is no transaction {}", quoted(id)));
         Ok(ids.iter().map(|id| Self::read(rows.get(id).ok_or_else(|| missing(id))?)).collect())
     }
 

@@ -1,12 +1,6 @@
 //! The coordinator as a service: it claims what is due, keeps its claims, recovers branches, and removes what is old.
 
-use std::{
-    collections::HashMap,
-    convert::Infallible,
-    pin::pin,
-    sync::{Arc, PoisonError},
-    time::Duration,
-};
+use std::{collections::HashMap, convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
 use evenkeel_store::{Item, Queue, Result, Supervisor};
 use tokio::{
@@ -23,6 +17,8 @@ use crate::{
 
 /// How soon work is noticed that fell due, or that another process added.
 const POLL: Duration = Duration::from_millis(50);
+/// Just after this process has started a transaction in a caller's, whose commit is then near.
+const FASTEST_POLL: Duration = Duration::from_millis(1);
 /// What is cut short after this is taken over like the work of a crashed instance.
 const TIME_TO_STOP: Duration = Duration::from_secs(5);
 
@@ -63,7 +59,7 @@ impl Coordinator {
 
         let ((jobs, arrivals), stop) = (mpsc::unbounded_channel(), CancellationToken::new());
         let intake = Intake { room: Arc::new(Semaphore::new(self.concurrency)), jobs };
-        *shared.intake.lock().unwrap_or_else(PoisonError::into_inner) = Some(intake.clone());
+        *shared.intake.lock() = Some(intake.clone());
         let mut working = pin!(self.work(arrivals, &stop));
         tokio::select! {
             () = shutdown => {}
@@ -73,7 +69,7 @@ impl Coordinator {
             never = every(Duration::from_secs(2), "sending alerts", || self.send_alerts()) => match never {},
             never = every(Duration::from_secs(60), "retention", || self.prune()) => match never {},
         }
-        shared.intake.lock().unwrap_or_else(PoisonError::into_inner).take();
+        shared.intake.lock().take();
         stop.cancel();
         _ = timeout(TIME_TO_STOP, working).await;
         Ok(())
@@ -81,7 +77,7 @@ impl Coordinator {
 
     /// Room in this process, unless older work is waiting for some.
     pub(crate) fn free_slot(&self) -> Option<Slot> {
-        self.shared.intake.lock().unwrap_or_else(PoisonError::into_inner).as_ref()?.free_slot()
+        self.shared.intake.lock().as_ref()?.free_slot()
     }
 
     /// Drives each job in a task of its own, until no more can come and all have ended.
@@ -123,7 +119,10 @@ impl Coordinator {
                 Ok(has_more) => {
                     self.shared.health.beat();
                     if !has_more {
-                        _ = timeout(POLL, self.shared.work.notified()).await;
+                        let awaited = *self.shared.last_started_in.lock();
+                        let pause =
+                            awaited.map_or(POLL, |since| (since.elapsed() / 4).clamp(FASTEST_POLL, POLL));
+                        _ = timeout(pause, self.shared.work.notified()).await;
                     }
                 }
                 Err(error) => supervisor.wait(&error).await,

@@ -5,7 +5,7 @@ use std::{
     num::{NonZeroU32, NonZeroUsize},
 };
 
-use evenkeel_ops::http::Headers;
+use evenkeel_http::Headers;
 use evenkeel_store::{Database, DatabaseUrl, Error, Length, Result};
 use serde::Deserialize;
 

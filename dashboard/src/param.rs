@@ -1,7 +1,6 @@
 //! An operation's parameters. One description checks a path, a query, a form or JSON, and gives the OpenAPI.
 
-use evenkeel_store::{Error, Result};
-use jiff::{Timestamp, civil::Date, tz::TimeZone};
+use evenkeel_store::{Error, Result, moment, quoted};
 use serde_json::{Map, Value, json};
 
 /// The most values of one parameter, and the most items on one page.
@@ -91,9 +90,6 @@ impl Param {
 
     fn read(&self, value: &Value) -> Result<Value> {
         let text = value.as_str().map_or_else(|| value.to_string(), Into::into);
-        let day = || {
-            TimeZone::UTC.to_timestamp(text.parse::<Date>().ok().filter(|_| text.len() == 10)?.into()).ok()
-        };
         let (read, expected) = match &self.kind {
             Kind::Text => (
                 (value.is_string() && !text.contains('\0')).then(|| value.clone()),
@@ -104,10 +100,9 @@ impl Param {
                 "a whole number".into(),
             ),
             Kind::Boolean => (text.parse::<bool>().ok().map(Into::into), "true or false".into()),
-            Kind::Time => (
-                text.parse::<Timestamp>().ok().or_else(day).map(|time| json!(time)),
-                "a date, or a time like 2027-01-31T09:00Z".into(),
-            ),
+            Kind::Time => {
+                (moment(&text).map(|time| json!(time)), "a date, or a time like 2027-01-31T09:00Z".into())
+            }
             Kind::Object(_) => (value.is_object().then(|| json!({})), "a list of objects".into()),
             Kind::OneOf(choices) => {
                 (choices.contains(&text).then(|| value.clone()), format!("one of {}", choices.join(", ")))
@@ -123,7 +118,11 @@ pub(crate) fn check(params: &[Param], given: Vec<(String, Value)>) -> Result<Map
     for (name, value) in given {
         let param = params.iter().find(|param| param.name == name).ok_or_else(|| {
             let names: Vec<_> = params.iter().map(|param| param.name).collect();
-            Error::Invalid(format!("{name:.60?} is not a parameter here; there are: {}", names.join(", ")))
+            Error::Invalid(format!(
+                "{} is not a parameter here; there are: {}",
+                quoted(&name),
+                names.join(", ")
+            ))
         })?;
         if value.is_null() {
             continue;

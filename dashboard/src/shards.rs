@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use evenkeel_consumer::{DeadLetters, State};
 use evenkeel_outbox::{Backlog, Messages};
 use evenkeel_shard::{ShardStatus, Shards};
-use evenkeel_store::{Cause, Error, Lease, Pause, Result};
+use evenkeel_store::{Cause, Error, Lease, Pause, Result, quoted};
 use futures_util::future::join_all;
 use serde::Serialize;
 
@@ -113,7 +113,7 @@ impl Dashboard {
     /// The one among [`places`](Self::places) for this shard.
     pub(crate) async fn on_shard(&self, name: &str) -> Result<Self> {
         let found = self.places().await?.into_iter().find(|place| name == OWN || place.place_name() == name);
-        found.ok_or_else(|| Error::Missing(format!("there is no shard {name:.100?}")))
+        found.ok_or_else(|| Error::Missing(format!("there is no shard {}", quoted(name))))
     }
 
     /// Asks every place at once. An error of the dashboard's own database is the result's; a shard's is only its own.

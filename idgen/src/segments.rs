@@ -7,11 +7,12 @@ use std::{
     collections::VecDeque,
     fmt,
     ops::Range,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use evenkeel_store::{Database, Error, Health, Result, Supervisor, sql};
+use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
@@ -71,13 +72,13 @@ impl Counter {
             Supervisor::new(shared.supply.name.clone(), &self.database, &shared.supply.health);
         loop {
             shared.supply.wanted().await;
-            let order = shared.stock().order(self.min_segment);
+            let order = shared.stock.lock().order(self.min_segment);
             // Only a refill that succeeds ends an outage, even if demand has fallen meanwhile.
-            let probe = || shared.supply.health.problem().map(|_| shared.stock().least_order());
+            let probe = || shared.supply.health.problem().map(|_| shared.stock.lock().least_order());
             let Some(Order { count, segment, reached }) = order.or_else(probe) else { continue };
             let refill = async {
                 let ids = self.advance(count, reached).await?;
-                shared.stock().add(ids, segment);
+                shared.stock.lock().add(ids, segment);
                 Ok(())
             };
             shared.supply.refill(&mut supervisor, refill).await;
@@ -132,13 +133,6 @@ struct Shared {
     supply: Supply,
 }
 
-impl Shared {
-    #[inline]
-    fn stock(&self) -> MutexGuard<'_, Stock> {
-        self.stock.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 impl Segments {
     /// The next id. With none in stock it waits up to 3 s for the database, and then fails.
     #[inline]
@@ -154,7 +148,7 @@ impl Segments {
     /// The next id if there is one in stock, for code that cannot wait.
     #[inline]
     pub fn try_next(&self) -> Option<Id> {
-        let (id, running_low) = self.shared.stock().take()?;
+        let (id, running_low) = self.shared.stock.lock().take()?;
         if running_low {
             self.shared.supply.want();
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use evenkeel_store::{Error, Health, Result, Supervisor};
+use evenkeel_store::{Error, Health, Result, Supervisor, quoted};
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, timeout, timeout_at},
@@ -84,6 +84,7 @@ pub(crate) fn check_name(kind: &str, name: &str) -> Result<()> {
         return Ok(());
     }
     Err(Error::Invalid(format!(
-        "{name:?} cannot name a {kind}: use 1 to 100 bytes, with no space at the ends"
+        "{} cannot name a {kind}: use 1 to 100 bytes, with no space at the ends",
+        quoted(name)
     )))
 }

@@ -15,10 +15,10 @@
 
 mod alert;
 mod audit;
-pub mod http;
 mod instances;
 mod password;
 mod sign_in;
+pub mod template;
 mod text;
 mod tokens;
 mod user;

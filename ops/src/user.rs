@@ -1,6 +1,6 @@
 //! Who acts, and what they may do.
 
-use evenkeel_store::{Error, Result, named};
+use evenkeel_store::{Error, Result, named, quoted};
 use serde::Serialize;
 
 named! {
@@ -79,7 +79,8 @@ impl User {
             return Ok(name);
         }
         Err(Error::Invalid(format!(
-            "{name:.60?} is not a usable name: start with a letter or a digit, and use those and . _ - + @ '"
+            "{} is not a usable name: start with a letter or a digit, and use those and . _ - + @ '",
+            quoted(&name)
         )))
     }
 }

@@ -2,15 +2,12 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use evenkeel_http::{self as http, Address, Headers};
 use evenkeel_store::{Database, Item, Length, Result, RetryPolicy, Value, now, sql};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::{
-    Alert, AlertKind, RaisedAlert,
-    alert::COLUMNS,
-    http::{self, Address, Headers},
-};
+use crate::{Alert, AlertKind, RaisedAlert, alert::COLUMNS, template};
 
 const BATCH: usize = 500;
 /// The alerts that one message spells out.
@@ -26,7 +23,7 @@ pub struct Webhook {
     #[serde(rename = "webhook")]
     pub url: Address,
     /// The body, as JSON in whose strings `{text}`, `{kind}` and `{job}` are filled in. By default it is Slack's.
-    #[serde(default, deserialize_with = "http::json_template")]
+    #[serde(default, deserialize_with = "template::read")]
     pub template: Option<Json>,
     /// Headers for each call.
     #[serde(default)]
@@ -114,7 +111,7 @@ impl Webhook {
         let text = messages.take(LINES).collect::<Vec<_>>().join("\n") + &more.unwrap_or_default();
         let body = match &self.template {
             // The text comes last, so that nothing in it is taken for a placeholder.
-            Some(template) => http::fill(template, &mut |string| {
+            Some(template) => template::fill(template, &mut |string| {
                 Ok(string
                     .replace("{kind}", kind.name())
                     .replace("{job}", job)

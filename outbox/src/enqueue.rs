@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use evenkeel_store::{
-    Backend, Bucket, Dialect, Error, InTransaction, Insert, Link, Record, Result, Schema, Value,
+    Backend, Bucket, Dialect, Error, InTransaction, Insert, Link, Record, Result, Schema, Value, quoted,
 };
 
 use crate::{INVALIDATIONS, Message, MessageId, message::Prepared, relay};
@@ -71,7 +71,7 @@ impl Outbox {
         Ok(message.id)
     }
 
-    /// Adds messages to the transaction, in order, in one round trip. If one is invalid, none is added.
+    /// Adds messages to the transaction, in order, and many to a statement. If one is invalid, none is added.
     pub async fn enqueue_all(
         &self,
         tx: &mut impl InTransaction,
@@ -90,9 +90,9 @@ impl Outbox {
                 records.iter().filter(|record| record.topic != INVALIDATIONS).filter_map(|record| record.key);
             if let Some(key) = keys.into_iter().find(|key| Bucket::of(key) != route.bucket) {
                 return Err(Error::Invalid(format!(
-                    "the message's key {:.100?} is not of this transaction's bucket, so a move would break its order: \
+                    "the message's key {} is not of this transaction's bucket, so a move would break its order: \
                      give it the key that the transaction was opened for, or none",
-                    String::from_utf8_lossy(key)
+                    quoted(&String::from_utf8_lossy(key))
                 )));
             }
         }

@@ -39,6 +39,13 @@ impl Filter {
         Self { topic: Some(topic.into()), key: Some(key.to_string()), ..Self::default() }
     }
 
+    /// Narrows it to failed messages, unless it names an id or a status. Those that wait behind a failure are sound,
+    /// and a person who discards does not mean to lose them.
+    #[must_use]
+    pub fn failed_by_default(self) -> Self {
+        Self { status: self.status.or(self.id.is_none().then_some(Status::Failed)), ..self }
+    }
+
     /// The messages with this status.
     pub fn status(status: Status) -> Self {
         Self { status: Some(status), ..Self::default() }
@@ -46,7 +53,7 @@ impl Filter {
 
     /// The matching messages that were set aside, if that status can be among them.
     pub(crate) fn set_aside(&self) -> Option<Selection<'_>> {
-        let states = self.status.map_or(&State::ALL[..], Status::states);
+        let states = self.status.map_or(State::ALL, Status::states);
         (!states.is_empty()).then_some(Selection {
             side: Side::Relay,
             states,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, ops::Deref, time::Duration};
 
-use evenkeel_store::{Error, Record, Result};
+use evenkeel_store::{Error, NameRule, Record, Result};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -171,12 +171,8 @@ impl Prepared {
 
 /// Fails unless Kafka would accept this topic name.
 pub fn check_topic(topic: &str) -> Result<()> {
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'_' | b'-');
-    if (1..=249).contains(&topic.len()) && topic.bytes().all(allowed) && topic != "." && topic != ".." {
-        return Ok(());
+    if matches!(topic, "." | "..") {
+        return Err(Error::Invalid(format!("{topic:?} cannot name a topic")));
     }
-    let shown: String = topic.chars().take(260).collect();
-    Err(Error::Invalid(format!(
-        "{shown:?} is not a valid topic name: use 1 to 249 of a-z, A-Z, 0-9, `.`, `_` and `-`"
-    )))
+    NameRule { longest: 249, ..NameRule::ASCII }.check("topic", topic)
 }

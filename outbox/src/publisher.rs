@@ -24,6 +24,11 @@ pub trait Publisher: Send {
         1
     }
 
+    /// Whether it has work of its own that is due or under way, which [`Relay::drain`](crate::Relay::drain) waits for.
+    fn is_busy(&mut self) -> impl Future<Output = Result<bool>> + Send {
+        std::future::ready(Ok(false))
+    }
+
     /// Ends with an error if the publisher breaks down between calls. Called, and cancelled, while the relay is idle.
     fn watch(&mut self) -> impl Future<Output = evenkeel_store::Error> + Send {
         std::future::pending()

@@ -1,10 +1,9 @@
 //! Where a message stands.
 
-use std::{fmt, str::FromStr};
-
 use evenkeel_store::{
-    Dialect, Error, Result, Row,
+    Dialect, Result, Row,
     held::{Attempt, Entry, State},
+    named,
 };
 use jiff::Timestamp;
 use serde::Serialize;
@@ -14,28 +13,25 @@ use crate::MessageId;
 pub(crate) const LOGGED_COLUMNS: &str =
     "id, topic, message_key, event_type, created_at, deliver_at, passed, seq";
 
-/// Where a message stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Status {
-    /// It waits for its time.
-    Scheduled,
-    /// It is committed, and a relay has yet to send it.
-    Pending,
-    /// The broker, or every local consumer, has it.
-    Published,
-    /// It waits behind a failed message of its key, or for a slow local handler.
-    Held,
-    /// It could not be published. It is tried again at `due_at`, or else waits for a person.
-    Failed,
-    /// A person gave it up or cancelled it.
-    Discarded,
+named! {
+    /// Where a message stands.
+    pub enum Status {
+        /// It waits for its time.
+        Scheduled = "scheduled",
+        /// It is committed, and a relay has yet to send it.
+        Pending = "pending",
+        /// The broker, or every local consumer, has it.
+        Published = "published",
+        /// It waits behind a failed message of its key, or for a slow local handler.
+        Held = "held",
+        /// It could not be published. It is tried again at `due_at`, or else waits for a person.
+        Failed = "failed",
+        /// A person gave it up or cancelled it.
+        Discarded = "discarded",
+    }
 }
 
 impl Status {
-    const ALL: [Self; 6] =
-        [Self::Scheduled, Self::Pending, Self::Published, Self::Held, Self::Failed, Self::Discarded];
-
     pub(crate) fn states(self) -> &'static [State] {
         match self {
             Self::Scheduled => &[State::Scheduled],
@@ -70,25 +66,6 @@ impl Status {
             Self::Published => Some("passed <> 0"),
             Self::Held | Self::Failed | Self::Discarded => None,
         }
-    }
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl FromStr for Status {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|status| status.to_string().eq_ignore_ascii_case(text)).ok_or_else(|| {
-            Error::Invalid(format!(
-                "a status is one of {}",
-                Self::ALL.map(|status| status.to_string()).join(", ")
-            ))
-        })
     }
 }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use evenkeel_compare::Hand;
 use evenkeel_ops::{Act, Role, User, Webhook};
-use evenkeel_store::{Database, Error, Health, Result, now};
+use evenkeel_store::{Database, Error, Health, Result, now, quoted};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
@@ -107,7 +107,7 @@ impl Reconciler {
             let names = self.workers.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
             let hint =
                 if names.is_empty() { "none is configured".into() } else { format!("there are {names}") };
-            Error::Missing(format!("no job is named {job:.100?}; {hint}"))
+            Error::Missing(format!("no job is named {}; {hint}", quoted(job)))
         })
     }
 

@@ -6,6 +6,7 @@ use evenkeel_ops::{Alert, RaisedAlert};
 use evenkeel_store::{Error, Queue, Result, Supervisor, now};
 use futures_util::{FutureExt, future::BoxFuture};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 use tokio_cron_scheduler::{Job, JobScheduler};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -23,7 +24,7 @@ struct Lanes {
     running: HashMap<String, AbortOnDropHandle<()>>,
     stop: CancellationToken,
     /// By job, the last firing that is known to be queued.
-    firings: Arc<std::sync::Mutex<HashMap<String, Timestamp>>>,
+    firings: Arc<Mutex<HashMap<String, Timestamp>>>,
     pruned: Option<Instant>,
 }
 
@@ -76,14 +77,14 @@ impl Reconciler {
         for worker in self.workers.values() {
             let firing =
                 worker.job.schedule.as_ref().and_then(|schedule| schedule.latest(now, &worker.job.timezone));
-            let known = lanes.firings.lock().ok().and_then(|firings| firings.get(&worker.name).copied());
+            let known = lanes.firings.lock().get(&worker.name).copied();
             if let Some(firing) = firing.filter(|firing| Some(*firing) != known) {
                 let (worker, firings) = (worker.clone(), lanes.firings.clone());
                 lanes.start(
                     &format!("the schedule of {}", worker.name),
                     Box::pin(async move {
                         worker.advance(firing, false).await?;
-                        _ = firings.lock().map(|mut firings| firings.insert(worker.name.clone(), firing));
+                        firings.lock().insert(worker.name.clone(), firing);
                         Ok(())
                     }),
                 );

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use evenkeel_compare::Hand;
-use evenkeel_store::{Database, Error, Result, RetryPolicy, sql};
+use evenkeel_store::{Database, Error, NameRule, Result, RetryPolicy, sql};
 use tokio_util::sync::CancellationToken;
 
 use crate::{Changes, Job, book::Chore, rule::Policy};
@@ -26,13 +26,7 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(crate) fn new(name: &str, job: Job, database: &Database) -> Result<Self> {
-        if !(1..=100).contains(&name.len())
-            || !name.chars().all(|it| it.is_alphanumeric() || "._-".contains(it))
-        {
-            return Err(Error::Invalid(format!(
-                "{name:?} is not a usable name for a job: use up to 100 letters, digits and . _ -"
-            )));
-        }
+        NameRule::PLAIN.check("job", name)?;
         let job = job.prepare().map_err(|error| Error::Invalid(format!("the job {name}: {error}")))?;
         let longest = job.compensations.iter().map(|rule| rule.timeout).max().unwrap_or_default();
         let target = |hand| {

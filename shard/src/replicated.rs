@@ -4,12 +4,13 @@
 //! proof never goes stale, only old, so a read's limit on lag holds however late or seldom the heartbeats come.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use evenkeel_store::{Backend, DatabaseUrl, Error, Result, Schema};
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use sqlx::{
     Pool,
     pool::{PoolConnection, PoolOptions},
@@ -134,13 +135,13 @@ impl<DB: Backend> Replicated<DB> {
                 }
                 _ => {}
             }
-            let mut known = self.proofs.known();
+            let mut known = self.proofs.known.lock();
             known.complete[index] = None;
             known.trouble = Some(format!("{} cannot be reached", node.replicas[index].url));
         }
         if only {
             let trouble =
-                self.proofs.known().trouble.iter().map(|why| format!(": {why}")).collect::<String>();
+                self.proofs.known.lock().trouble.iter().map(|why| format!(": {why}")).collect::<String>();
             return Err(Error::Unavailable(format!(
                 "no replica of {} is within {lag:?} of it{trouble}",
                 node.url
@@ -158,13 +159,9 @@ fn draw(mut weights: impl Iterator<Item = u32> + Clone, other: u32) -> Option<us
 }
 
 impl Proofs {
-    fn known(&self) -> MutexGuard<'_, Known> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// The replicas that had, at that moment, every commit older than `lag`.
     fn within(&self, lag: Duration, moment: Instant) -> Vec<usize> {
-        let (known, replicas) = (self.known(), &self.gauge.node.replicas);
+        let (known, replicas) = (self.known.lock(), &self.gauge.node.replicas);
         let qualifies = |index: &usize| {
             known.complete[*index]
                 .is_some_and(|until| moment.duration_since(until) <= lag.min(replicas[*index].max_lag))
@@ -174,7 +171,7 @@ impl Proofs {
 
     /// The replicas that qualify. It probes ahead of need, and waits for that only if it has to or is likely to gain.
     async fn fresh(self: &Arc<Self>, lag: Duration, needed: bool) -> Vec<usize> {
-        let (now, probed) = (Instant::now(), self.known().probed);
+        let (now, probed) = (Instant::now(), self.known.lock().probed);
         let fresh = self.within(lag, now);
         if self.gauge.node.replicas.is_empty() {
             return fresh;
@@ -184,7 +181,7 @@ impl Proofs {
         if fresh.is_empty() && (needed || promising) {
             // Those who waited behind a probe share the next one.
             let turn = self.probing.clone().lock_owned().await;
-            let failed_since = self.known().probed.is_some_and(|at| at > now + gap);
+            let failed_since = self.known.lock().probed.is_some_and(|at| at > now + gap);
             if self.within(lag, now).is_empty() && !failed_since {
                 // In a task, so that a caller who gives up leaves the result to the others.
                 let _ = tokio::spawn(self.clone().probe(turn)).await;
@@ -205,16 +202,16 @@ impl Proofs {
                 let (this, beat) = (&self, &beat);
                 let each = (0..self.gauge.node.replicas.len()).map(|index| async move {
                     let behind = this.gauge.behind(index, beat, Duration::from_millis(100)).await;
-                    let mut known = this.known();
+                    let mut known = this.known.lock();
                     known.complete[index] = behind.as_ref().ok().and_then(|it| beat.asked().checked_sub(*it));
                     known.trouble = behind.err().map(|error| error.to_string()).or(known.trouble.take());
                 });
-                self.known().trouble = None;
+                self.known.lock().trouble = None;
                 join_all(each).await;
             }
-            Err(error) => self.known().trouble = Some(error.to_string()),
+            Err(error) => self.known.lock().trouble = Some(error.to_string()),
         }
-        self.known().probed = Some(Instant::now());
+        self.known.lock().probed = Some(Instant::now());
     }
 }
 

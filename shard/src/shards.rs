@@ -1,6 +1,6 @@
 //! The list of shards.
 
-use evenkeel_store::{Database, Error, Result, Schema, sql};
+use evenkeel_store::{Database, Error, NameRule, Result, Schema, quoted, sql};
 
 use crate::{Node, Table, node};
 
@@ -76,13 +76,7 @@ impl Shards {
         let mut all = Vec::<Shard>::new();
         for (name, node) in shards {
             let name = name.into();
-            if !(1..=64).contains(&name.len())
-                || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
-            {
-                return Err(Error::Invalid(format!(
-                    "{name:.80?} is not a usable shard name: use 1 to 64 ASCII letters, digits, `_` and `-`"
-                )));
-            }
+            NameRule { longest: 64, ascii: true, marks: &['_', '-'] }.check("shard", &name)?;
             let clashes = |other: &&Shard| {
                 other.name == name
                     || other.node.url == node.url
@@ -135,7 +129,7 @@ impl Shards {
     pub(crate) fn position(&self, name: &str) -> Result<usize> {
         self.all.iter().position(|shard| shard.name == name).ok_or_else(|| {
             let names: Vec<_> = self.iter().map(Shard::name).collect();
-            Error::Missing(format!("no shard is listed as {name:.80?}; there are {}", names.join(", ")))
+            Error::Missing(format!("no shard is listed as {}; there are {}", quoted(name), names.join(", ")))
         })
     }
 

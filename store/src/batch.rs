@@ -1,8 +1,9 @@
 //! Gathers what many tasks ask at once, so that they share one connection and one round trip.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{Cause, Error, Result};
@@ -29,7 +30,7 @@ impl<Q: Send + 'static, A: Send + 'static> Batcher<Q, A> {
     /// Asks at once. The question is served even if the future is dropped.
     pub fn ask(self: &Arc<Self>, question: Q) -> impl Future<Output = Result<A>> + use<Q, A> {
         let (reply, answer) = oneshot::channel();
-        let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut waiting = self.waiting.lock();
         waiting.push((question, reply));
         if waiting.len() == 1 {
             tokio::spawn(self.clone().drain());
@@ -39,8 +40,7 @@ impl<Q: Send + 'static, A: Send + 'static> Batcher<Q, A> {
 
     async fn drain(self: Arc<Self>) {
         let serve = self.serve.lock().await;
-        let mut waiting =
-            std::mem::take(&mut *self.waiting.lock().unwrap_or_else(PoisonError::into_inner)).into_iter();
+        let mut waiting = std::mem::take(&mut *self.waiting.lock()).into_iter();
         while waiting.len() > 0 {
             let (questions, replies): (Vec<_>, Vec<_>) = waiting.by_ref().take(MAX_BATCH).unzip();
             match serve(questions).await {

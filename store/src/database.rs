@@ -2,10 +2,11 @@
 
 use std::{
     fmt,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use sqlx::ConnectOptions;
 
 use crate::{
@@ -153,7 +154,7 @@ impl Database {
     /// A connection, reused if one is at hand.
     pub async fn session(&self) -> Result<Session> {
         let reused = {
-            let mut idle = self.idle();
+            let mut idle = self.idle.lock();
             idle.retain(|(_, since)| since.elapsed() < KEEP_IDLE);
             idle.pop()
         };
@@ -201,16 +202,12 @@ impl Database {
     }
 
     pub(crate) fn keep(&self, connection: Owned) {
-        self.idle().push((connection, Instant::now()));
+        self.idle.lock().push((connection, Instant::now()));
     }
 
     /// Closes the idle connections, which after an outage are dead or lead to a demoted primary.
     pub fn disconnect(&self) {
-        self.idle().clear();
-    }
-
-    fn idle(&self) -> MutexGuard<'_, Vec<(Owned, Instant)>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        self.idle.lock().clear();
     }
 }
 

@@ -1,8 +1,8 @@
 //! The spellings in which the databases differ.
 
-use std::{str::FromStr, sync::Arc};
+use std::{str::FromStr, sync::Arc, time::Duration};
 
-use crate::Error;
+use crate::{Error, NameRule};
 
 /// A kind of database.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +30,17 @@ impl Dialect {
         // SQLite would take a double-quoted name that it does not know for a string.
         let quote = self.pick("\"", "`", "`");
         format!("{quote}{}{quote}", name.replace(quote, &quote.repeat(2)))
+    }
+
+    /// The statement that limits each wait for a lock: on PostgreSQL in this transaction, and on MySQL in whole
+    /// seconds for the connection. It is empty for SQLite, where a transaction that has begun has its only lock.
+    pub fn lock_limit(self, wait: Duration) -> String {
+        let millis = wait.as_millis().clamp(1, 1 << 30);
+        match self {
+            Self::Postgres => format!("SET LOCAL lock_timeout = {millis}"),
+            Self::MySql => format!("SET innodb_lock_wait_timeout = {}", millis.div_ceil(1000)),
+            Self::Sqlite => String::new(),
+        }
     }
 
     /// The SQL for a `{…}` in a portable statement; see [`crate::sql`].
@@ -77,12 +88,7 @@ impl FromStr for Schema {
 
     fn from_str(name: &str) -> Result<Self, Error> {
         // The name also stands inside string literals, so quoting alone would not make every name safe.
-        let plain = name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
-        if !plain || !(1..64).contains(&name.len()) {
-            return Err(Error::Invalid(format!(
-                "{name:?} is not a usable schema name: use 1 to 63 letters, digits, `_` and `-`"
-            )));
-        }
+        NameRule { longest: 63, ascii: false, marks: &['_', '-'] }.check("schema", name)?;
         Ok(Self(name.into()))
     }
 }

@@ -7,7 +7,7 @@
 //! - A claim expires unless it is renewed, and whatever a worker then says about the item is ignored.
 //! - An item that is asked for again while it is claimed is not finished by that claim.
 
-use std::{pin::pin, time::Duration};
+use std::{collections::HashMap, pin::pin, time::Duration};
 
 use futures_util::future::{Either, select};
 
@@ -146,6 +146,15 @@ impl Queue {
         Ok(items)
     }
 
+    /// Those of these items that nobody has taken over. There must be at least one.
+    pub async fn ours<'i>(&self, on: &mut impl Executor, items: &'i [Item]) -> Result<Vec<&'i Item>> {
+        let claims = sql("SELECT subject, claim FROM evenkeel_due WHERE queue = $1 AND subject = ANY($2)");
+        let rows = claims.bind(&self.0).bind(subjects(items)).rows(on).await?;
+        let claims: HashMap<String, Option<i64>> =
+            rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect::<Result<_>>()?;
+        Ok(items.iter().filter(|item| claims.get(&item.subject) == Some(&Some(item.claim))).collect())
+    }
+
     /// Extends the claims on these items. If that goes on failing, they expire and their workers find out when they
     /// next speak.
     pub async fn renew(&self, database: &Database, items: &[Item]) -> Result<()> {
@@ -183,8 +192,7 @@ fn subjects(items: &[Item]) -> Value<'_> {
 impl Item {
     /// Whether nobody has taken it over.
     pub async fn is_ours(&self, on: &mut impl Executor) -> Result<bool> {
-        let ours = sql("SELECT 1 FROM evenkeel_due WHERE queue = $1 AND subject = $2 AND claim = $3");
-        Ok(ours.bind(&self.queue.0).bind(&self.subject).bind(self.claim).optional(on).await?.is_some())
+        Ok(!self.queue.ours(on, std::slice::from_ref(self)).await?.is_empty())
     }
 
     /// Removes it, unless it was asked for again.

@@ -1,9 +1,11 @@
 //! Whether a running service is getting its work done.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
+
+use parking_lot::Mutex;
 
 /// A service's own account of itself, for a readiness check. Clones share it.
 ///
@@ -29,7 +31,7 @@ impl Health {
 
     /// What is wrong, if anything.
     pub fn problem(&self) -> Option<String> {
-        match &*self.state() {
+        match &*self.0.lock() {
             State::Working { since, allowed } => (since.elapsed() > *allowed)
                 .then(|| format!("stalled: no progress for {} s", since.elapsed().as_secs())),
             State::Failing(problem) => Some(problem.clone()),
@@ -43,15 +45,11 @@ impl Health {
 
     /// Like [`beat`](Self::beat), where the next may take longer.
     pub fn beat_within(&self, allowed: Duration) {
-        *self.state() = State::Working { since: Instant::now(), allowed };
+        *self.0.lock() = State::Working { since: Instant::now(), allowed };
     }
 
     /// Records a problem, which stands until the next beat.
     pub fn fail(&self, problem: impl Into<String>) {
-        *self.state() = State::Failing(problem.into());
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.0.lock() = State::Failing(problem.into());
     }
 }

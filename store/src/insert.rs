@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use crate::{Dialect, Error, Executor, Result, Sql, Value, sql};
 
-/// Below SQLite's limit of 32,766.
-const MAX_PARAMETERS: usize = 30_000;
+/// For MySQL and SQLite, which spell each value out. Preparing costs as much as running, so a statement is kept small
+/// enough to be prepared once and used for every full share of the rows.
+const MAX_PARAMETERS: usize = 4000;
 /// Below MariaDB's default `max_allowed_packet` of 16 MB.
 const MAX_BYTES: usize = 8 << 20;
 
@@ -102,7 +103,7 @@ impl<'a> Insert<'a> {
     /// Writes the rows, and counts those that were inserted.
     pub async fn execute(self, on: &mut impl Executor) -> Result<u64> {
         let dialect = on.dialect();
-        let max_rows = dialect.pick(usize::MAX, MAX_PARAMETERS, MAX_PARAMETERS) / self.columns.len();
+        let max_rows = self.max_rows(dialect);
         let (mut start, mut bytes, mut inserted) = (0, 0, 0);
         for row in 0..self.rows {
             let size: usize = self.columns.iter().map(|column| column.at(row).size()).sum();
@@ -118,12 +119,17 @@ impl<'a> Insert<'a> {
         Ok(inserted)
     }
 
+    fn max_rows(&self, dialect: Dialect) -> usize {
+        dialect.pick(usize::MAX, MAX_PARAMETERS, MAX_PARAMETERS) / self.columns.len()
+    }
+
     /// Only a row that is alone can be over the limit. MySQL may store one that no packet can carry whole,
     /// so its large values go ahead, in variables.
     async fn write(&self, on: &mut impl Executor, rows: Range<usize>, bytes: usize) -> Result<u64> {
         let dialect = on.dialect();
         if dialect != Dialect::MySql || bytes <= MAX_BYTES {
-            return self.statement(dialect, rows).execute(on).await;
+            let is_full = rows.len() == self.max_rows(dialect);
+            return self.statement(dialect, rows).recurring(is_full).execute(on).await;
         }
         let (mut cells, mut values, mut resets) = (Vec::new(), Vec::new(), Vec::new());
         for column in &self.columns {
@@ -177,15 +183,22 @@ impl<'a> Insert<'a> {
     }
 
     fn tuples(&self, rows: Range<usize>) -> (String, Vec<Value<'a>>) {
-        let mut values = Vec::new();
-        let tuples = rows.map(|row| {
-            let cells = self.columns.iter().map(|column| {
+        let (mut text, mut values) =
+            ("VALUES".to_owned(), Vec::with_capacity(rows.len() * self.columns.len()));
+        let expressions: Vec<Vec<_>> =
+            self.columns.iter().map(|it| it.expression.split('?').collect()).collect();
+        for row in rows {
+            text += if values.is_empty() { " (" } else { ", (" };
+            for (at, (column, pieces)) in self.columns.iter().zip(&expressions).enumerate() {
                 values.push(column.at(row).clone());
-                column.expression.replace('?', &format!("${}", values.len()))
-            });
-            format!("({})", cells.collect::<Vec<_>>().join(", "))
-        });
-        (format!("VALUES {}", tuples.collect::<Vec<_>>().join(", ")), values)
+                text.extend([if at == 0 { "" } else { ", " }, pieces[0]]);
+                for piece in &pieces[1..] {
+                    text.extend(["$", itoa::Buffer::new().format(values.len()), piece]);
+                }
+            }
+            text.push(')');
+        }
+        (text, values)
     }
 
     /// One array per column, so that one prepared statement serves any number of rows.

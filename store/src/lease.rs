@@ -9,11 +9,9 @@
 //!
 //! Session locks would be simpler, but do not survive a transaction pooler.
 
-use std::{
-    sync::{Mutex, PoisonError},
-    time::Duration,
-};
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{Cause, Database, Error, Result, Tx, sql};
@@ -86,7 +84,7 @@ impl Lease {
             sleep(self.term / 5).await;
             let asked = Instant::now();
             match timeout_at(self.trusted_until(), self.expire_in(self.term)).await {
-                Ok(Ok(())) => *self.renewed.lock().unwrap_or_else(PoisonError::into_inner) = asked,
+                Ok(Ok(())) => *self.renewed.lock() = asked,
                 Ok(Err(error)) if error.cause() == Cause::Contention => {}
                 Ok(Err(error)) => return error,
                 Err(_) => return self.lost(),
@@ -119,7 +117,7 @@ impl Lease {
     }
 
     fn trusted_until(&self) -> Instant {
-        *self.renewed.lock().unwrap_or_else(PoisonError::into_inner) + self.term.mul_f64(0.9)
+        *self.renewed.lock() + self.term.mul_f64(0.9)
     }
 
     fn lost(&self) -> Error {

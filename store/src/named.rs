@@ -35,7 +35,7 @@ macro_rules! named {
             fn from_str(text: &str) -> $crate::Result<Self> {
                 let found = Self::ALL.iter().copied().find(|one| one.name().eq_ignore_ascii_case(text));
                 found.ok_or_else(|| {
-                    $crate::Error::Invalid(format!("{text:.60?} is not one of {}", [$($name),+].join(", ")))
+                    $crate::Error::Invalid(format!("{} is not one of {}", $crate::quoted(text), [$($name),+].join(", ")))
                 })
             }
         }

@@ -137,6 +137,27 @@ impl Session {
         Ok(Tx { hears_warnings, ..self.begin_with(statement).await? })
     }
 
+    /// Begins a durable transaction for users' statements, with your own `statements`. It waits at most `lock_wait`
+    /// for a lock, and PostgreSQL ends it once it has sat `idle`. MySQL has that limit for the whole connection.
+    pub async fn begin_limited(
+        &mut self,
+        statements: &str,
+        lock_wait: Duration,
+        idle: Duration,
+    ) -> Result<Tx<'_>> {
+        let limit = self.dialect().lock_limit(lock_wait);
+        let statements = match self.dialect() {
+            Dialect::Postgres => format!(
+                "{statements}; {limit}; SET LOCAL synchronous_commit = on;
+                 SET LOCAL idle_in_transaction_session_timeout = {}",
+                idle.as_millis().clamp(1, 1 << 30)
+            ),
+            Dialect::MySql => format!("{limit}; {statements}"),
+            Dialect::Sqlite => statements.into(),
+        };
+        self.begin_with(statements).await
+    }
+
     /// Begins a transaction with these statements.
     pub async fn begin_with(&mut self, statement: String) -> Result<Tx<'_>> {
         let Self { database, connection, unfinished } = self;

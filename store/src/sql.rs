@@ -22,7 +22,7 @@ const CACHED_PARAMETERS: usize = 64;
 /// - `INSERT {ignore} INTO … {if absent}` skips rows that exist, and counts only the others.
 /// - Names that begin with `evenkeel_` get the schema.
 pub fn sql<'a>(text: impl Into<Cow<'a, str>>) -> Sql<'a> {
-    Sql { text: text.into(), values: Vec::new(), deadline: DEADLINE, verbatim: false }
+    Sql { text: text.into(), values: Vec::new(), deadline: DEADLINE, verbatim: false, recurring: false }
 }
 
 /// The database's time.
@@ -38,6 +38,7 @@ pub struct Sql<'a> {
     values: Vec<Value<'a>>,
     deadline: Duration,
     verbatim: bool,
+    recurring: bool,
 }
 
 impl<'a> Sql<'a> {
@@ -64,6 +65,11 @@ impl<'a> Sql<'a> {
     pub fn verbatim(mut self) -> Self {
         self.verbatim = true;
         self
+    }
+
+    /// Says whether it will run again in this shape, and should stay prepared however long it is.
+    pub(crate) fn recurring(self, recurring: bool) -> Self {
+        Self { recurring, ..self }
     }
 
     /// Allows an hour, for a statement whose time grows with a table.
@@ -165,10 +171,10 @@ impl<'a> Sql<'a> {
         each: Option<&mut (dyn FnMut(Row) -> Result<()> + Send)>,
     ) -> Result<u64> {
         let Link { connection, schema, unfinished } = link;
-        let (dialect, deadline) = (connection.dialect(), self.deadline);
+        let (dialect, deadline, recurring) = (connection.dialect(), self.deadline, self.recurring);
         let explain = if self.verbatim { Error::Database } else { Error::of_our_statement };
         let (text, values) = self.render(dialect, schema);
-        let cached = dialect == Dialect::Postgres || values.len() <= CACHED_PARAMETERS;
+        let cached = recurring || dialect == Dialect::Postgres || values.len() <= CACHED_PARAMETERS;
         let call = async {
             let Some(each) = each else {
                 return each_driver!(connection, Connection(typed) => {

@@ -105,7 +105,7 @@ async fn an_unsendable_message_holds_only_its_key_until_it_is_discarded(mut rig:
     rig.start();
     rig.db.expect_effects([0, 1]).await;
     for (id, cause) in
-        [("bad-headers", "not a JSON object"), ("bad-topic", "not a valid topic"), ("no-topic", "-missing")]
+        [("bad-headers", "not a JSON object"), ("bad-topic", "cannot name a topic"), ("no-topic", "-missing")]
     {
         let error = rig.until_status(id, Status::Failed).await.error.unwrap();
         assert!(error.contains(cause), "{error}");

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use evenkeel_consumer::{Local, Received};
+use evenkeel_coordinator::{Branch, Guard};
 use evenkeel_servers::Postgres;
-use evenkeel_tests::{Db, until};
+use evenkeel_tests::{Db, Server, until};
 use tokio::task::block_in_place;
 
 use crate::rig::{Broker, Rig};
@@ -70,4 +72,27 @@ async fn nothing_is_published_before_a_synchronous_standby_has_it() {
     assert_eq!(rig.topic.size(), 1);
     await_standby("").await;
     until("it is on Kafka", async || rig.topic.size() >= 2).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn handlers_and_guarded_work_wait_for_their_commit_whatever_the_default() {
+    const NOTE: &str = "INSERT INTO effects (k, n) VALUES (current_setting('synchronous_commit'), 1)";
+    let rig = Rig::new(Server::Postgres, Broker::Local).await;
+    let options = rig.db.url.parse::<sqlx::postgres::PgConnectOptions>().unwrap();
+    let hasty = sqlx::PgPool::connect_lazy_with(options.options([("synchronous_commit", "off")]));
+    sqlx::query(NOTE).execute(&hasty).await.unwrap();
+
+    let consumer = evenkeel_consumer::Consumer::new(hasty.clone(), "billing")
+        .on(&rig.topic.name, async |_: Received, tx| Ok(sqlx::query(NOTE).execute(tx).await.map(drop)?));
+    rig.enqueue_numbers(0..1, 1).await;
+    rig.relay().drain(&mut Local::new().consumer(consumer).unwrap()).await.unwrap();
+    let branch = Branch::from_query("gid=g&trans_type=saga&branch_id=01&op=action").unwrap();
+    Guard::new(&hasty)
+        .run(&branch, async |tx| Ok(sqlx::query(NOTE).execute(tx).await.map(drop)?))
+        .await
+        .unwrap();
+    assert_eq!(
+        Vec::from_iter(rig.db.effects().await.into_iter().map(|effect| effect.0)),
+        ["off", "on", "on"]
+    );
 }

@@ -20,8 +20,8 @@ async fn a_bad_message_is_refused_and_the_transaction_goes_on(db: Db) {
     let mut session = db.app.session().await.unwrap();
     let mut tx = session.begin().await.unwrap();
     for (message, cause) in [
-        (Message::bytes("my orders", "x"), "not a valid topic name"),
-        (Message::bytes("", "x"), "not a valid topic name"),
+        (Message::bytes("my orders", "x"), "cannot name a topic"),
+        (Message::bytes("", "x"), "cannot name a topic"),
         (Message::bytes("orders", vec![0; 1_000_001]), "too large, at 1000001 bytes"),
         (good().key("k".repeat(1025)), "the key has 1025 bytes"),
         (good().key("a\0b"), "NUL"),

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use evenkeel_consumer::{Failure, Isolation, Json, Local, Received, RetryPolicy};
+use evenkeel_consumer::{Consumer, DeadLetterFilter, Failure, Isolation, Json, Local, Received, RetryPolicy};
 use evenkeel_outbox::{Message, Outbox, testing};
 use evenkeel_store::Connection;
 use evenkeel_tests::{Db, Server, until, until_some};
@@ -11,7 +11,25 @@ use sqlx::Postgres;
 
 use crate::rig::{Broker, QUICK_RETRIES, Rig, Step, record};
 
-on_every_database!(a_business_key_stands_in_for_the_id, handlers_that_deadlock_are_charged_nothing);
+on_every_database!(
+    a_drain_waits_for_retried_dead_letters,
+    a_business_key_stands_in_for_the_id,
+    handlers_that_deadlock_are_charged_nothing
+);
+
+async fn a_drain_waits_for_retried_dead_letters(db: Db) {
+    let rig = Rig::over(db, Broker::Local).await;
+    let local = |statement: &str| {
+        let topics = [rig.topic.name.clone()];
+        let consumer = Consumer::sql(rig.db.app.clone(), "billing", &topics, statement, &[]).unwrap();
+        Local::new().consumer(consumer.retry(RetryPolicy { max_attempts: 1, ..QUICK_RETRIES })).unwrap()
+    };
+    rig.enqueue_numbers(0..600, 600).await;
+    rig.relay().drain(&mut local("INSERT INTO effects (n) VALUES (NULL)")).await.unwrap();
+    assert_eq!(rig.dead_letters().retry(&DeadLetterFilter::default()).await.unwrap(), 600);
+    rig.relay().drain(&mut local("INSERT INTO effects (n) VALUES (1)")).await.unwrap();
+    assert_eq!([rig.db.count("effects").await, rig.db.count("evenkeel_held").await], [600, 0]);
+}
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_handler_is_chosen_by_type_and_sees_the_same_message_from_either_publisher() {

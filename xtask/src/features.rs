@@ -5,8 +5,19 @@ use evenkeel_servers::Run;
 
 use crate::cargo;
 
-const WITH_ANY_DATABASE: [&str; 10] =
-    ["store", "idgen", "outbox", "consumer", "compare", "cache", "ops", "coordinator", "reconciler", "shard"];
+const WITH_ANY_DATABASE: [&str; 11] = [
+    "store",
+    "http",
+    "idgen",
+    "outbox",
+    "consumer",
+    "compare",
+    "cache",
+    "ops",
+    "coordinator",
+    "reconciler",
+    "shard",
+];
 
 /// Crates, and their features. Each set is one build, since every other mix of features compiles sqlx again.
 fn combinations() -> Vec<(Vec<&'static str>, &'static str)> {

@@ -12,11 +12,12 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
 use evenkeel_store::RetryPolicy;
+use parking_lot::Mutex;
 use redis::{AsyncConnectionConfig, RedisResult, Script, aio::MultiplexedConnection};
 use serde::Serialize;
 use tokio::time::sleep;
@@ -91,29 +92,25 @@ impl Member {
     }
 
     pub(super) fn link(&self) -> Option<Link> {
-        self.locked().clone()
+        self.link.lock().clone()
     }
 
     pub(super) fn leave(&self) {
-        *self.locked() = None;
+        *self.link.lock() = None;
     }
 
     pub(super) fn start_afresh(&self) {
-        self.locked().iter_mut().for_each(Link::start_afresh);
+        self.link.lock().iter_mut().for_each(Link::start_afresh);
     }
 
     /// Leaves if the call failed.
     pub(super) fn checked<T>(&self, result: RedisResult<T>) -> Option<T> {
         if let Err(error) = &result
-            && self.locked().take().is_some()
+            && self.link.lock().take().is_some()
         {
             tracing::warn!("{} is doing without {:?} for now: {error}", self.base, self.redis);
         }
         result.ok()
-    }
-
-    fn locked(&self) -> MutexGuard<'_, Option<Link>> {
-        self.link.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) async fn run(self: Arc<Self>) {
@@ -123,7 +120,7 @@ impl Member {
             match self.redis.client.get_multiplexed_async_connection_with_config(&config).await {
                 Ok(connection) => {
                     let base = self.base.clone();
-                    *self.locked() =
+                    *self.link.lock() =
                         Some(Link { connection, base, epoch: "".into(), trusted: false, unpublished: false });
                     let mut beats = Beats::default();
                     while self.beat(&mut beats).await.is_some() {
@@ -157,7 +154,7 @@ impl Member {
         let (epoch, beat, vouched): (String, u64, u64) =
             self.checked(call.invoke_async(&mut sent.connection).await)?;
 
-        let mut link = self.locked();
+        let mut link = self.link.lock();
         let link = link.as_mut()?;
         if sent.unpublished || link.epoch != sent.epoch || *epoch != *sent.epoch {
             *beats = Beats::default();

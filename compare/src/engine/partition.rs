@@ -5,10 +5,10 @@ use std::{
     hash::{BuildHasher, Hasher},
     io::{self, Read, Seek, SeekFrom, Write},
     path::PathBuf,
-    sync::{Mutex, PoisonError},
 };
 
 use foldhash::quality::FixedState;
+use parking_lot::Mutex;
 
 use super::record::{self, Cursor, Record};
 use crate::error::{Error, Result};
@@ -181,7 +181,7 @@ impl Partitions {
     }
 
     fn spill(&mut self, block: &[u8]) -> io::Result<Block> {
-        let file = match self.file.get_mut().unwrap_or_else(PoisonError::into_inner) {
+        let file = match self.file.get_mut() {
             Some(file) => file,
             none => none.insert(tempfile::tempfile_in(&self.folder)?),
         };
@@ -192,7 +192,7 @@ impl Partitions {
     }
 
     fn read(&self, start: u64, buffer: &mut [u8]) -> io::Result<()> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut file = self.file.lock();
         let file = file.as_mut().ok_or(io::ErrorKind::NotFound)?;
         file.seek(SeekFrom::Start(start))?;
         file.read_exact(buffer)

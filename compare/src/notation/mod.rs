@@ -15,6 +15,7 @@ pub(crate) use number::Numbers;
 use text::is_tidy;
 pub(crate) use text::{tidy, trim};
 use time::Written;
+use uuid::Uuid;
 
 use crate::{
     Decimal, Settings, Type, Value,
@@ -267,16 +268,13 @@ fn boolean(text: &str) -> Result<Value<'static>> {
 }
 
 fn uuid(text: &str) -> Result<Value<'_>> {
-    let canonical = |(at, byte): (usize, u8)| match at {
-        8 | 13 | 18 | 23 => byte == b'-',
-        _ => matches!(byte, b'0'..=b'9' | b'a'..=b'f'),
-    };
-    if text.len() == 36 && text.bytes().enumerate().all(canonical) {
+    if text.len() == 36
+        && Uuid::try_parse(text).is_ok()
+        && !text.bytes().any(|byte| byte.is_ascii_uppercase())
+    {
         return Ok(text.into());
     }
     let digits = text.trim_start_matches("\\x").trim_matches(['{', '}']).replace('-', "");
-    let bits =
-        u128::from_str_radix(&digits, 16).ok().filter(|_| digits.len() == 32 && !digits.starts_with('+'));
-    bits.map(Value::uuid)
-        .ok_or_else(|| invalid!("{} is not a UUID; give its field the type text", quoted(text)))
+    let uuid = Uuid::try_parse(&digits).map(Value::uuid);
+    uuid.map_err(|_| invalid!("{} is not a UUID; give its field the type text", quoted(text)))
 }

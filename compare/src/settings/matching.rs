@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, str::FromStr};
 
+use evenkeel_store::Length;
 use jiff::SignedDuration;
 use serde::{Deserialize, Deserializer};
 
@@ -100,13 +101,10 @@ impl FromStr for Tolerance {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let time = || {
-            let span: jiff::Span = text.parse().ok()?;
-            span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()
-        };
+        let time = || text.parse::<Length>().ok()?.0.try_into().ok();
         let tolerance = match text.parse::<Decimal>() {
             Ok(amount) => (!amount.is_negative()).then_some(Self::Amount(amount)),
-            Err(_) => time().filter(|time| !time.is_negative()).map(Self::Time),
+            Err(_) => time().map(Self::Time),
         };
         tolerance.ok_or_else(|| invalid!("{} is not a tolerance such as 0.01, 5s or 1d", quoted(text)))
     }

@@ -2,8 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
-use evenkeel_store::{DatabaseUrl, Dialect, Schema};
-use jiff::SignedDuration;
+use evenkeel_store::{DatabaseUrl, Dialect, Length, Schema};
 use serde::{Deserialize, Deserializer};
 
 use super::{Bytes, Zone, scalar};
@@ -31,7 +30,7 @@ pub struct Settings {
     pub replica: Vec<DatabaseUrl>,
     /// How long a replica may take to catch up. The default is 30 s.
     #[serde(deserialize_with = "scalar::some")]
-    pub max_lag: Option<SignedDuration>,
+    pub max_lag: Option<Length>,
     /// Where evenkeel's own tables are, which tell of moving buckets and of a replica's lag.
     pub evenkeel_schema: Option<Schema>,
     /// A table or view, as `name` or `schema.name`.
@@ -82,7 +81,7 @@ pub struct Settings {
     pub paging: Paging,
     /// How long one request may take. The default is 30 s.
     #[serde(deserialize_with = "scalar::some")]
-    pub timeout: Option<SignedDuration>,
+    pub timeout: Option<Length>,
     /// How often a failed request is repeated. The default is 5.
     #[serde(deserialize_with = "scalar::some")]
     pub retries: Option<u32>,

@@ -202,6 +202,15 @@ pub struct Request {
     pub(crate) cancelled: Arc<AtomicBool>,
 }
 
+/// Runs a read on a runtime of this thread's, which spares every row a hop between threads.
+fn block_on(read: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| Error::unavailable(format!("cannot start to read: {error}")))?;
+    let read = runtime.block_on(read);
+    runtime.shutdown_background();
+    read
+}
+
 /// The keys of a look-up, each with a value or NULL for each field.
 #[derive(Debug)]
 pub(crate) struct Only {
@@ -226,11 +235,12 @@ impl Request {
         if self.cancelled.load(Relaxed) { Err(Error::cancelled()) } else { Ok(()) }
     }
 
-    pub(crate) fn sleep(&self, time: Duration) -> Result<()> {
+    /// The runtime goes on meanwhile, and so notices a connection that the server closes.
+    pub(crate) async fn sleep(&self, time: Duration) -> Result<()> {
         let start = Instant::now();
         while let Some(left) = time.checked_sub(start.elapsed()) {
             self.check()?;
-            std::thread::sleep(left.min(Duration::from_millis(100)));
+            tokio::time::sleep(left.min(Duration::from_millis(100))).await;
         }
         Ok(())
     }

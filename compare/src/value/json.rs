@@ -76,9 +76,10 @@ pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
     serde_json::from_str(text).map_err(|error| invalid!("not valid JSON: {}", place(error)))
 }
 
-/// The content of a JSON string, borrowed unless it has escapes.
+/// The content of a JSON string that the parser has passed, borrowed unless it has escapes.
+#[inline]
 pub(crate) fn string(text: &str) -> Result<Cow<'_, str>> {
-    parse(text).map(|Name(content)| content)
+    if text.contains('\\') { parse(text) } else { Ok(text[1..text.len() - 1].into()) }
 }
 
 /// An object's members in their order, each still unparsed.

@@ -99,12 +99,8 @@ impl<'a> Value<'a> {
     }
 
     /// A UUID in lower case, with its hyphens.
-    pub(crate) fn uuid(bits: u128) -> Value<'static> {
-        let mut text = format!("{bits:032x}");
-        for at in [20, 16, 12, 8] {
-            text.insert(at, '-');
-        }
-        text.into()
+    pub(crate) fn uuid(uuid: uuid::Uuid) -> Value<'static> {
+        uuid.to_string().into()
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use evenkeel_compare::{ErrorKind, Side};
 
-use crate::fixture::{Folder, assert_names, compare, comparison, finish, preview, side};
+use crate::fixture::{Folder, assert_names, compare, comparison, finish, gzip, preview, side};
 
 struct Server {
     address: String,
@@ -20,7 +20,7 @@ struct Server {
 impl Server {
     /// `answer` is given the request's target and number, and returns the status with any headers, and the body.
     /// An empty status never answers.
-    fn start(answer: impl Fn(&str, usize) -> (String, String) + Send + 'static) -> Self {
+    fn start<B: AsRef<[u8]>>(answer: impl Fn(&str, usize) -> (String, B) + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let server =
             Self { address: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
@@ -34,11 +34,12 @@ impl Server {
                 match answer(request.split(' ').nth(1).unwrap(), number) {
                     (head, _) if head.is_empty() => unanswered.push(socket),
                     (head, body) => {
-                        let length = body.len();
+                        let length = body.as_ref().len();
                         _ = write!(
                             socket,
-                            "HTTP/1.1 {head}\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n{body}"
+                            "HTTP/1.1 {head}\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n"
                         );
+                        _ = socket.write_all(body.as_ref());
                     }
                 }
             }
@@ -119,6 +120,20 @@ fn retry_after_is_honoured_and_a_hung_request_is_repeated() {
 }
 
 #[test]
+fn a_compressed_page_is_read_and_counts_against_the_limit_as_unpacked() {
+    let served = |body: Vec<u8>| {
+        preview(
+            &Server::start(move |_, _| ("200 OK\r\nContent-Encoding: gzip".into(), body.clone()))
+                .side("retries = 0"),
+        )
+    };
+    let page = gzip("[{\"id\":1},{\"id\":2}]");
+    assert_eq!(served(page.clone()).unwrap().len(), 2);
+    assert_names(&served(page[..page.len() - 6].into()).unwrap_err(), &["broke off"]);
+    assert_names(&served(gzip(vec![b' '; 129 << 20])).unwrap_err(), &["past the limit"]);
+}
+
+#[test]
 fn a_list_that_cannot_be_read_whole_fails_and_shows_no_token() {
     let elsewhere = Server::start(|_, _| ok("[]"));
     let cases = [
@@ -135,8 +150,7 @@ fn a_list_that_cannot_be_read_whole_fails_and_shows_no_token() {
         ("200 OK".into(), "[{\"id\":1}]", "paging.page = 'ignored'", "repeats an earlier page"),
     ];
     for (head, body, settings, cause) in cases {
-        let error =
-            preview(&Server::start(move |_, _| (head.clone(), body.into())).side(settings)).unwrap_err();
+        let error = preview(&Server::start(move |_, _| (head.clone(), body)).side(settings)).unwrap_err();
         assert_names(&error, &["/list, page", cause]);
         assert!(!error.to_string().contains("hunter2"), "{error}");
         assert_eq!(

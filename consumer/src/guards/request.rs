@@ -2,11 +2,12 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use evenkeel_store::{Database, Error, InTransaction, Link, Result, Schema, Value, sql};
+use evenkeel_store::{Database, Error, InTransaction, Link, Result, Schema, sql};
+use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::inbox::digest;
@@ -134,8 +135,7 @@ impl RequestKeys {
     }
 
     fn sweep_now_and_then(&self, shard: Option<&Database>) {
-        let (mut swept, name) =
-            (self.swept.lock().unwrap_or_else(PoisonError::into_inner), shard.map(Database::to_string));
+        let (mut swept, name) = (self.swept.lock(), shard.map(Database::to_string));
         if swept.get(&name).is_none_or(|at| at.elapsed() > self.retention.min(Duration::from_secs(60))) {
             swept.insert(name, Instant::now());
             let database = shard.unwrap_or(&self.database).clone();
@@ -166,16 +166,7 @@ fn not_json(error: serde_json::Error) -> Error {
 }
 
 async fn sweep(database: &Database) -> Result<()> {
-    let mut session = database.session().await?;
-    loop {
-        let expired = sql("SELECT key_digest FROM evenkeel_requests WHERE expires_at < {now} LIMIT 500");
-        let expired: Vec<String> = expired.column(&mut session).await?;
-        if expired.is_empty() {
-            return Ok(());
-        }
-        let started = Instant::now();
-        let removal = sql("DELETE FROM evenkeel_requests WHERE key_digest = ANY($1) AND expires_at < {now}");
-        removal.bind(Value::list(expired)).execute(&mut session).await?;
-        tokio::time::sleep(started.elapsed()).await;
-    }
+    let find = sql("SELECT key_digest FROM evenkeel_requests WHERE expires_at < {now} LIMIT 500");
+    let remove = sql("DELETE FROM evenkeel_requests WHERE key_digest = ANY($1) AND expires_at < {now}");
+    database.sweep::<String>(find, remove).await
 }

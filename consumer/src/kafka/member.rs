@@ -1,16 +1,13 @@
 //! Belonging to a consumer group.
 
-use std::{
-    collections::HashSet,
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use evenkeel_outbox::{
     Kafka,
     kafka::{Context, Role},
 };
 use evenkeel_store::{Error, Result};
+use parking_lot::Mutex;
 use rdkafka::{
     Offset, TopicPartitionList,
     consumer::{BaseConsumer, CommitMode, Consumer as _, Rebalance},
@@ -42,7 +39,7 @@ pub(super) struct Group {
 
 impl Group {
     fn change_to(&self, partitions: Partitions) {
-        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.current.lock();
         std::mem::replace(&mut *current, (partitions, self.stop.child_token())).1.cancel();
     }
 }
@@ -50,7 +47,7 @@ impl Group {
 impl Role for Group {
     /// Waits for the lanes to finish and store their offsets, so that the next owner finds a clean end.
     fn before_rebalance(&self, _: &Rebalance<'_>) {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner).1.cancel();
+        self.current.lock().1.cancel();
         let _finished = self.in_use.blocking_lock();
         self.change_to(Vec::new());
     }
@@ -114,7 +111,7 @@ impl Member {
     pub(super) async fn assignment(&self) -> Assignment {
         let group = &self.client.context().role;
         let in_use = group.in_use.clone().lock_owned().await;
-        let (partitions, ended) = group.current.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let (partitions, ended) = group.current.lock().clone();
         Assignment { partitions, ended, _in_use: in_use }
     }
 
@@ -154,7 +151,7 @@ impl Member {
         let asked = topic.clone();
         let metadata = self.ask(move |client| client.fetch_metadata(Some(&asked), REQUEST_DEADLINE)).await?;
         if let Some(error) = metadata.topics().first().and_then(|topic| topic.error())
-            && self.missing_topics.lock().unwrap_or_else(PoisonError::into_inner).insert(topic.clone())
+            && self.missing_topics.lock().insert(topic.clone())
         {
             let error = rdkafka::error::RDKafkaErrorCode::from(error);
             tracing::warn!("the consumer `{}` is waiting for the topic {topic:?}: {error}", self.setup.name);

@@ -10,7 +10,7 @@ use evenkeel_store::{Database, Dialect, Executor, Result, Session, Tx, sql};
 use super::Lanes;
 use crate::Isolation;
 
-const BATCH_LOCK_WAIT_MS: u32 = 20;
+const BATCH_LOCK_WAIT: Duration = Duration::from_millis(20);
 
 pub(super) struct Bracket {
     /// On MySQL, the name of the transaction, and of a lock by which its connection can be found.
@@ -38,21 +38,19 @@ impl Bracket {
         // The server's own limit ends a statement that we have stopped waiting for, and frees its locks.
         let (limit, name) = (deadline + Duration::from_millis(500), &self.name);
         let statements = match session.dialect() {
-            Dialect::Postgres => format!(
-                "BEGIN ISOLATION LEVEL {isolation}; SET LOCAL lock_timeout = {}; SET LOCAL statement_timeout = {};
-                 SET LOCAL synchronous_commit = on; SET LOCAL idle_in_transaction_session_timeout = {}",
-                if alone { 0 } else { BATCH_LOCK_WAIT_MS },
-                limit.as_millis(),
-                lanes.for_handlers.patience().as_millis(),
-            ),
+            Dialect::Postgres => {
+                format!(
+                    "BEGIN ISOLATION LEVEL {isolation}; SET LOCAL statement_timeout = {}",
+                    limit.as_millis()
+                )
+            }
             Dialect::MySql => format!(
-                "SET innodb_lock_wait_timeout = {}; DO GET_LOCK({name}, 0); SET TRANSACTION ISOLATION LEVEL {isolation};
-                 XA START {name}; SAVEPOINT evenkeel",
-                if alone { limit.as_secs() + 1 } else { 1 },
+                "DO GET_LOCK({name}, 0); SET TRANSACTION ISOLATION LEVEL {isolation}; XA START {name}; SAVEPOINT evenkeel"
             ),
             Dialect::Sqlite => "BEGIN IMMEDIATE; SAVEPOINT evenkeel".into(),
         };
-        session.begin_with(statements).await
+        let lock_wait = if alone { limit } else { BATCH_LOCK_WAIT };
+        session.begin_limited(&statements, lock_wait, lanes.for_handlers.patience()).await
     }
 
     /// MySQL and SQLite roll a whole transaction back on some errors, and would let it go on as a new one.

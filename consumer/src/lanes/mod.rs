@@ -184,6 +184,11 @@ impl Lanes {
         }
     }
 
+    /// Whether a held message is due, or is being tried.
+    pub(crate) async fn is_retrying(&self) -> Result<bool> {
+        self.held.any_due_or_claimed(&mut self.setup.database.session().await?).await
+    }
+
     async fn claim(&self) -> Result<Option<Claim>> {
         if self.held.is_unused() {
             return Ok(None);

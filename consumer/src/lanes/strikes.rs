@@ -3,12 +3,10 @@
 //! Once or twice, that is the network. A message that does it every time, say by crashing its server process,
 //! would otherwise pass for an outage for ever.
 
-use std::{
-    collections::HashMap,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::collections::HashMap;
 
 use evenkeel_store::held::{Fault, Next};
+use parking_lot::Mutex;
 
 use super::queue::Item;
 
@@ -22,7 +20,7 @@ pub(crate) struct Strikes(Mutex<HashMap<String, (u32, String)>>);
 
 impl Strikes {
     pub(super) fn add(&self, items: &[Item], error: &str) {
-        let mut all = self.all();
+        let mut all = self.0.lock();
         if all.len() > MAX_REMEMBERED {
             all.clear();
         }
@@ -35,7 +33,7 @@ impl Strikes {
     }
 
     pub(super) fn apply(&self, item: &mut Item) {
-        let mut all = self.all();
+        let mut all = self.0.lock();
         match all.get(item.message.id()) {
             Some((CHARGE.., error)) => {
                 let error = format!("the connection broke each time that it was handled: {error}");
@@ -45,9 +43,5 @@ impl Strikes {
             Some((RUN_ALONE.., _)) => item.limit = 1,
             _ => {}
         }
-    }
-
-    fn all(&self) -> MutexGuard<'_, HashMap<String, (u32, String)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

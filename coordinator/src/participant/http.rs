@@ -1,7 +1,7 @@
 //! Participants behind HTTP, and the list of those that may be called.
 
-use evenkeel_ops::http::{self, Address, Headers};
-use evenkeel_store::{Error, Result};
+use evenkeel_http::{self as http, Address, Headers};
+use evenkeel_store::{Error, Result, quoted};
 use reqwest::{Response, StatusCode, header::CONTENT_TYPE};
 use url::Url;
 
@@ -34,7 +34,8 @@ impl Endpoints {
             let shown =
                 target.split(['?', '@']).next().filter(|_| !target.contains('@')).unwrap_or("a target");
             return Err(Error::Invalid(format!(
-                "{shown:.100?} is neither an http:// or https:// URL nor a function of this coordinator"
+                "{} is neither an http:// or https:// URL nor a function of this coordinator",
+                quoted(shown)
             )));
         };
         let is_below = |prefix: &Url| {

@@ -4,7 +4,7 @@ mod http;
 
 use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc};
 
-use evenkeel_store::{Error, Result};
+use evenkeel_store::{Error, Result, quoted};
 use futures_util::{FutureExt, future::BoxFuture};
 use serde::de::DeserializeOwned;
 
@@ -45,8 +45,9 @@ impl Participants {
     pub(crate) fn database(&self, name: &str) -> Result<&xa::Resource> {
         self.databases.get(name).ok_or_else(|| {
             Error::Invalid(format!(
-                "the coordinator has no database {name:.110?}: add it under [coordinator.databases], or with \
-                 `Coordinator::database`"
+                "the coordinator has no database {}: add it under [coordinator.databases], or with \
+                 `Coordinator::database`",
+                quoted(name)
             ))
         })
     }

@@ -8,7 +8,7 @@ mod recovery;
 mod resource;
 mod two_phase;
 
-use evenkeel_store::{Error, Result, sql};
+use evenkeel_store::{NameRule, Result, sql};
 pub use recovery::InDoubt;
 pub use resource::Readiness;
 pub(crate) use resource::Resource;
@@ -18,13 +18,7 @@ use crate::Coordinator;
 
 /// A branch's name stands in SQL as a literal, and MySQL allows it 64 bytes.
 pub(crate) fn check_id(id: &str) -> Result<()> {
-    if id.len() <= 36 && id.bytes().all(|it| it.is_ascii_alphanumeric() || b".-".contains(&it) || it == b'_')
-    {
-        return Ok(());
-    }
-    Err(Error::Invalid(format!(
-        "{id:.60?} cannot be a two-phase commit's id: use up to 36 of a-z, A-Z, 0-9 and . _ -"
-    )))
+    NameRule { longest: 36, ..NameRule::ASCII }.check("two-phase commit", id)
 }
 
 impl Coordinator {

@@ -55,19 +55,13 @@ impl Resource {
         xid: &str,
         limit: Duration,
     ) -> Result<Tx<'s>> {
-        let (millis, seconds) = (limit.as_millis().clamp(1, 1 << 30), limit.as_secs().min(1 << 20) + 1);
+        // MySQL's idle limit also holds between branches, so it must outlast the time for which we keep a connection.
+        let idle = (limit.as_secs().min(1 << 20) + 1).max(self.database.patience().as_secs());
         let begin = match self.database.dialect() {
-            Dialect::Postgres => format!(
-                "BEGIN; SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = {millis};
-                 SET LOCAL idle_in_transaction_session_timeout = {millis}"
-            ),
-            // The idle limit also holds between branches, so it must outlast the time for which we keep a connection.
-            _ => format!(
-                "SET autocommit = 1, innodb_lock_wait_timeout = {seconds}, wait_timeout = {}; XA START '{xid}'",
-                seconds.max(self.database.patience().as_secs())
-            ),
+            Dialect::Postgres => "BEGIN".into(),
+            _ => format!("SET autocommit = 1, wait_timeout = {idle}; XA START '{xid}'"),
         };
-        session.begin_with(begin).await
+        session.begin_limited(&begin, limit, limit).await
     }
 
     /// PostgreSQL would take `PREPARE` in a failed transaction for a rollback and report success, hence the `SELECT`.

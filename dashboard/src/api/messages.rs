@@ -2,8 +2,8 @@
 
 use evenkeel_consumer::{DeadLetterFilter, DeadLetters, Progress, State};
 use evenkeel_ops::{Act, Role};
-use evenkeel_outbox::{Filter, Messages, Status};
-use evenkeel_store::{Error, Result, held::Group};
+use evenkeel_outbox::{Filter, Messages};
+use evenkeel_store::{Error, Result, held::Group, quoted};
 use serde_json::{Value, json};
 
 use super::masked_errors as masked;
@@ -112,7 +112,7 @@ async fn filter(call: &Call, id: Option<String>) -> Result<Filter> {
 }
 
 async fn letter_filter(call: &Call, id: Option<String>) -> Result<DeadLetterFilter> {
-    let states = match State::ALL.into_iter().find(|state| Some(state.name()) == call.text("status")) {
+    let states = match call.text("status").map(str::parse).transpose()? {
         Some(state) => vec![state],
         None if id.is_some() => DeadLetterFilter::WAITING.into(),
         None => vec![State::Parked, State::Retrying],
@@ -209,7 +209,8 @@ pub(crate) async fn follow(call: Call) -> Result<Value> {
     let mut journey = fullest.ok_or_else(|| {
         failure.unwrap_or_else(|| {
             Error::Missing(format!(
-                "no message has the id {id:.100?}: it was never committed, or retention has removed it"
+                "no message has the id {}: it was never committed, or retention has removed it",
+                quoted(&id)
             ))
         })
     })?;
@@ -304,9 +305,9 @@ async fn decide_messages(call: Call, action: &'static str) -> Result<u64> {
     let (messages, mut count) = (Messages::new(&call.dashboard.outbox), 0);
     for id in chosen(&call)? {
         let mut filter = filter(&call, id).await?;
-        // The messages that wait behind a failure are sound, and nobody means to lose them unless they say so.
-        filter.status =
-            filter.status.or((filter.id.is_none() && action == "messages.discard").then_some(Status::Failed));
+        if action == "messages.discard" {
+            filter = filter.failed_by_default();
+        }
         let change = async {
             match action {
                 "messages.retry" => messages.retry(&filter).await,

@@ -3,7 +3,7 @@
 use evenkeel_consumer::Progress;
 use evenkeel_ops::{Act, AlertKind, Instance, RaisedAlert, Role};
 use evenkeel_outbox::Messages;
-use evenkeel_store::{Error, Pause, Result};
+use evenkeel_store::{Error, Pause, Result, quoted};
 use serde_json::{Value, json};
 
 use crate::{
@@ -115,7 +115,7 @@ async fn switch(call: Call, pause: bool) -> Result<Value> {
         .flatten()
         .any(|known| known["name"] == service && known["pausable"] == true)
     {
-        return Err(Error::Missing(format!("there is no service {service:.100?} that can be paused")));
+        return Err(Error::Missing(format!("there is no service {} that can be paused", quoted(&service))));
     }
     let Call { dashboard, user, .. } = &call;
     let act = Act::new(user, if pause { "service.pause" } else { "service.resume" }, &service)

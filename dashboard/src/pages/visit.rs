@@ -5,9 +5,9 @@ use axum::{
     http::{HeaderValue, StatusCode, header, request::Parts},
     response::{Html, IntoResponse, Response},
 };
+use cookie::{Cookie, SameSite, time::Duration};
 use evenkeel_ops::{User, secret};
 use evenkeel_store::Result;
-use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
@@ -61,23 +61,24 @@ impl Visit {
     pub(super) fn cookie(&self, name: &str) -> Option<String> {
         let all =
             self.parts.headers.get_all(header::COOKIE).into_iter().filter_map(|value| value.to_str().ok());
-        let value = all
-            .flat_map(|cookies| cookies.split(';'))
-            .find_map(|cookie| cookie.trim().strip_prefix(name)?.strip_prefix('='))?;
-        Some(percent_decode_str(value).decode_utf8_lossy().into())
+        let found =
+            all.flat_map(Cookie::split_parse_encoded).flatten().find(|cookie| cookie.name() == name)?;
+        Some(found.value().into())
     }
 
     /// Without a term it lasts until the browser closes. An empty value removes it.
     pub(super) fn set_cookie(&mut self, name: &str, value: &str, seconds: Option<u64>) {
         let https = self.dashboard.https
             || self.header("x-forwarded-proto").is_some_and(|scheme| scheme.starts_with("https"));
-        let (secure, path) =
-            (if https { "; Secure" } else { "" }, if self.base.is_empty() { "/" } else { &self.base });
-        let age = if value.is_empty() { Some(0) } else { seconds }
-            .map(|seconds| format!("; Max-Age={seconds}"))
-            .unwrap_or_default();
-        let value = utf8_percent_encode(value, const { &NON_ALPHANUMERIC.remove(b'_') });
-        self.set_cookies.push(format!("{name}={value}; Path={path}; HttpOnly; SameSite=Lax{secure}{age}"));
+        let mut cookie = Cookie::build((name, value))
+            .path(if self.base.is_empty() { "/" } else { &self.base })
+            .http_only(true)
+            .same_site(SameSite::Lax)
+            .secure(https)
+            .build();
+        let term = if value.is_empty() { Some(0) } else { seconds };
+        cookie.set_max_age(term.map(|seconds| Duration::seconds(seconds.try_into().unwrap_or(i64::MAX))));
+        self.set_cookies.push(cookie.encoded().to_string());
     }
 
     /// It depends on the session too, since a neighbouring site may be able to set a cookie, though not to read one.

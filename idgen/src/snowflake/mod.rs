@@ -4,15 +4,12 @@ mod issuer;
 mod layout;
 mod worker;
 
-use std::{
-    fmt,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use evenkeel_store::{Cause, Database, Error, Health, Result, Supervisor, sql};
 use issuer::{Issuer, Step};
 pub use layout::{Layout, Parts};
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use worker::Worker;
@@ -114,16 +111,16 @@ impl Space {
             loop {
                 let _ = timeout(self.lease / 5, shared.supply.wanted()).await;
                 let renewal = async {
-                    let own = shared.issuer().clock;
+                    let own = shared.issuer.lock().clock;
                     let (clock, grant) = worker.renew(Some(own)).await?;
-                    shared.issuer().adopt(clock, grant);
+                    shared.issuer.lock().adopt(clock, grant);
                     Ok(())
                 };
                 shared.supply.refill(&mut supervisor, renewal).await;
             }
         };
         shared.stop.run_until_cancelled(renewing).await;
-        let unused = shared.issuer().close();
+        let unused = shared.issuer.lock().close();
         // If this fails, the lease runs out by itself.
         let _ = timeout(Duration::from_secs(2), worker.release(unused)).await;
     }
@@ -143,12 +140,6 @@ struct Shared {
     supply: Supply,
     stop: CancellationToken,
     stopped: CancellationToken,
-}
-
-impl Shared {
-    fn issuer(&self) -> MutexGuard<'_, Issuer> {
-        self.issuer.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Snowflakes {
@@ -171,7 +162,7 @@ impl Snowflakes {
     }
 
     fn step(&self) -> Option<Step> {
-        let mut issuer = self.shared.issuer();
+        let mut issuer = self.shared.issuer.lock();
         let now = issuer.clock.now();
         issuer.step(now, self.business)
     }

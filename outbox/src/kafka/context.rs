@@ -3,12 +3,12 @@
 use std::{
     error::Error as StdError,
     fmt,
-    sync::{Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
 use evenkeel_store::Error;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use rdkafka::{
     ClientContext,
     client::OAuthToken,
@@ -54,7 +54,7 @@ impl<R> Context<R> {
 
     /// An outage. A call only sees a timeout; the reason, such as a refused login, came to the callback.
     pub fn outage(&self, symptom: impl fmt::Display) -> Error {
-        let latest = self.trouble.lock().unwrap_or_else(PoisonError::into_inner).latest.clone();
+        let latest = self.trouble.lock().latest.clone();
         Error::Unavailable(format!(
             "cannot reach Kafka at {}: {}; check that it is running, its address, and the security settings",
             self.brokers,
@@ -75,7 +75,7 @@ impl<R: Role> ClientContext for Context<R> {
         if error.rdkafka_error_code() == Some(RDKafkaErrorCode::AllBrokersDown) {
             return;
         }
-        let mut trouble = self.trouble.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut trouble = self.trouble.lock();
         trouble.latest = Some(reason.into());
         if trouble.warned.is_none_or(|warned| warned.elapsed() > WARNING_GAP) {
             trouble.warned = Some(Instant::now());

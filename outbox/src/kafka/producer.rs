@@ -2,13 +2,14 @@
 
 use std::{
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
 };
 
 use evenkeel_store::{Error, Health, Record, Result};
+use parking_lot::Mutex;
 use rdkafka::{
     error::{KafkaError, RDKafkaErrorCode},
     message::{DeliveryResult, OwnedHeaders},
@@ -45,17 +46,11 @@ impl Reports {
 
 impl Role for Deliveries {}
 
-impl Deliveries {
-    fn reports(&self) -> MutexGuard<'_, Reports> {
-        self.reports.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 impl ProducerContext for Context<Deliveries> {
     type DeliveryOpaque = usize;
 
     fn delivery(&self, result: &DeliveryResult<'_>, index: usize) {
-        let mut reports = self.role.reports();
+        let mut reports = self.role.reports.lock();
         match result {
             Ok(_) => reports.stored.push(index),
             Err((error, _)) => reports.refused.push((index, code(error))),
@@ -135,7 +130,7 @@ impl Producer {
         let (mut seen, mut progressed) = (0, Instant::now());
         loop {
             {
-                let mut reports = deliveries.reports();
+                let mut reports = deliveries.reports.lock();
                 reports.awaited = count;
                 if reports.count() == count || (ends_it && !reports.refused.is_empty()) {
                     return Ok(std::mem::take(&mut reports));

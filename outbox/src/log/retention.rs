@@ -8,30 +8,15 @@ use evenkeel_store::{Cause, Database, Dialect, Executor, Lease, Result, Session,
 const SLOTS: u32 = 4;
 
 pub(crate) async fn remove_old(database: &Database, lease: &Lease, retention: Duration) -> Result<()> {
-    let mut session = database.session().await?;
-    match database.dialect() {
-        Dialect::Postgres => rotate(&mut session, lease, retention).await,
-        Dialect::MySql | Dialect::Sqlite => delete(&mut session, retention).await,
+    if database.dialect() == Dialect::Postgres {
+        return rotate(&mut database.session().await?, lease, retention).await;
     }
-}
-
-/// In small steps and by primary key, so that no writer waits for it.
-async fn delete(session: &mut Session, retention: Duration) -> Result<()> {
-    loop {
-        let oldest = sql("SELECT seq FROM (SELECT seq, passed, created_at FROM evenkeel_logged ORDER BY seq LIMIT 1000) oldest
-                          WHERE passed = 1 AND created_at < {now + $1}");
-        let old: Vec<i64> = oldest.bind(Value::ago(retention)).column(session).await?;
-        if old.is_empty() {
-            return Ok(());
-        }
-        let started = std::time::Instant::now();
-        sql("DELETE FROM evenkeel_outbox WHERE seq = ANY($1)")
-            .bind(Value::list(old))
-            .execute(session)
-            .await?;
-        // SQLite's waiting writers poll for its lock, and would never find it free.
-        tokio::time::sleep(started.elapsed()).await;
-    }
+    let find = sql(
+        "SELECT seq FROM (SELECT seq, passed, created_at FROM evenkeel_logged ORDER BY seq LIMIT 1000) oldest
+                    WHERE passed = 1 AND created_at < {now + $1}",
+    );
+    let remove = sql("DELETE FROM evenkeel_outbox WHERE seq = ANY($1)");
+    database.sweep::<i64>(find.bind(Value::ago(retention)), remove).await
 }
 
 /// Empties the partitions that take no new rows, and moves the writers on once the next one is empty.

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -10,6 +9,7 @@ use evenkeel_store::{
     Lease, Record, Records, Result, Tx,
     held::{Claim, Fault, HeldKeys, Hold, KeyHash, Next},
 };
+use parking_lot::Mutex;
 
 use super::{Relay, schedule};
 use crate::{
@@ -59,17 +59,13 @@ impl<'a> Dispatch<'a> {
     pub(super) async fn load(&self) -> Result<()> {
         let mut session = self.relay.database.session().await?;
         let gates = Gates::read(&mut session).await?;
-        *self.gates() = gates;
+        *self.gates.lock() = gates;
         self.held.load(&mut session).await
-    }
-
-    fn gates(&self) -> MutexGuard<'_, Gates> {
-        self.gates.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// If a message's outcome has been left open since the last call, when to ask again.
     pub(super) fn take_wait(&self) -> Option<Duration> {
-        self.wait.lock().ok()?.take()
+        self.wait.lock().take()
     }
 
     fn key(&self, record: &Record<'_>) -> KeyHash {
@@ -87,7 +83,7 @@ impl<'a> Dispatch<'a> {
         if records().any(|record| record.topic == SIGNALS) {
             self.load().await?;
         }
-        let (gates, mut held) = (self.gates().clone(), HashSet::new());
+        let (gates, mut held) = (self.gates.lock().clone(), HashSet::new());
         if !self.held.is_unused() && count > 0 {
             let keys = records().map(|record| self.key(&record)).collect();
             held = self.held.among(&mut self.relay.database.session().await?, keys).await?;
@@ -120,7 +116,7 @@ impl<'a> Dispatch<'a> {
                 fault: fault.as_ref(),
             })
             .collect();
-        let gates = self.gates().clone();
+        let gates = self.gates.lock().clone();
         let gates = gates.lock(tx).await?;
         self.held.hold(tx, &holds).await?;
         let gated: HashSet<_> =
@@ -194,8 +190,8 @@ impl<'a> Dispatch<'a> {
                     unsent.push((index, Unsent::Behind));
                 } else if let Some(fault) = faults.remove(&index) {
                     failed.insert(self.key(record));
-                    match (fault.next, self.wait.lock()) {
-                        (Next::Wait(delay), Ok(mut wait)) => *wait = Some(delay),
+                    match fault.next {
+                        Next::Wait(delay) => *self.wait.lock() = Some(delay),
                         _ => self.rejected.increment(1),
                     }
                     unsent.push((index, Unsent::Rejected(fault)));

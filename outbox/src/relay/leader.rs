@@ -97,6 +97,8 @@ impl<'a> Leader<'a> {
     pub(super) async fn drain(&self, publisher: &mut impl Publisher) -> Result<()> {
         let mut reader = self.reader().await;
         loop {
+            // It comes first, so that the read finds what that work has enqueued.
+            let busy = publisher.is_busy().await?;
             let appended = schedule::append_due(&self.relay.database, self.lease).await?;
             let retried = self.dispatch.retry_due(publisher).await?;
             let (records, _) = reader.read(&mut self.relay.database.session().await?).await?;
@@ -105,7 +107,13 @@ impl<'a> Leader<'a> {
             if let Some(wait) = self.dispatch.take_wait() {
                 sleep(wait).await;
             } else if !(appended || retried || read) {
-                return self.save(None).await;
+                if !busy {
+                    return self.save(None).await;
+                }
+                tokio::select! {
+                    () = sleep(Duration::from_millis(5)) => {}
+                    broken = publisher.watch() => return Err(broken),
+                }
             }
         }
     }

@@ -6,7 +6,7 @@
 
 use std::{
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -14,6 +14,7 @@ use std::{
 
 use evenkeel_store::{Result, sql};
 use metrics::Label;
+use parking_lot::Mutex;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -71,7 +72,7 @@ impl Sharing {
         shutdown: impl Future<Output = ()>,
     ) -> Result<()> {
         relay.seat = Seat { shard: Some(shard), leading: Arc::default() };
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).seats.push(relay.seat.clone());
+        self.0.lock().seats.push(relay.seat.clone());
         let stop = CancellationToken::new();
         let stints = async {
             let mut settled = Instant::now();
@@ -106,7 +107,7 @@ impl Sharing {
     }
 
     fn leads(&self) -> usize {
-        let shared = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let shared = self.0.lock();
         shared.seats.iter().filter(|seat| seat.leading.load(Relaxed)).count()
     }
 
@@ -120,7 +121,7 @@ impl Sharing {
                 }
             } else if Instant::now() >= settled && is_outbid(relay, self.leads()).await.unwrap_or(false) {
                 // One at a time, so that the next decision sees the loads that this one leaves.
-                let stepped_down = &mut self.0.lock().unwrap_or_else(PoisonError::into_inner).stepped_down;
+                let stepped_down = &mut self.0.lock().stepped_down;
                 if stepped_down.is_none_or(|at| at.elapsed() > relay.round() * 5) {
                     *stepped_down = Some(Instant::now());
                     return;

@@ -5,7 +5,7 @@ mod lists;
 mod search;
 
 use evenkeel_ops::{Act, Role, User, remark};
-use evenkeel_store::{Database, Error, Result, sql};
+use evenkeel_store::{Database, Error, Result, quoted, sql};
 pub use lists::Dossier;
 pub use search::{CompensationFilter, DiscrepancyFilter};
 use serde::Serialize;
@@ -235,7 +235,8 @@ impl Reconciler {
                     let rule = job.rule_named(name).filter(|rule| rule.suits(case.discrepancy.kind));
                     let unfit = || {
                         Error::Invalid(format!(
-                            "the job has no rule {name:.100?} for {}",
+                            "the job has no rule {} for {}",
+                            quoted(name),
                             case.discrepancy.kind
                         ))
                     };

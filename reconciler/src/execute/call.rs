@@ -2,7 +2,7 @@
 
 use std::panic::AssertUnwindSafe;
 
-use evenkeel_ops::http::{self, Address};
+use evenkeel_http::{self as http, Address};
 use evenkeel_outbox::{Message, Outbox};
 use evenkeel_store::{Error, Item, Result, Tx};
 use futures_util::FutureExt;

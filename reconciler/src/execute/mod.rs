@@ -5,6 +5,7 @@
 //! in the queue, and the look of its next turn confirms it. A worker may die between any two of these steps.
 
 mod call;
+mod last_look;
 mod sql;
 
 use std::{collections::HashMap, time::Duration};
@@ -13,10 +14,11 @@ use evenkeel_ops::AlertKind;
 use evenkeel_store::{Cause, Dialect, Error, Item, Result, RetryPolicy};
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
+use last_look::LastLook;
 
 use crate::{
     Action, Changes, Compensation, CompensationStatus as C, DiscrepancyStatus as D, Rule,
-    book::{Book, rows},
+    book::{Book, Chore, rows},
     case::Case,
     look::Looked,
     rule::{Facts, Policy},
@@ -128,15 +130,17 @@ impl Worker {
             Err(error) => return if error.cause() == Cause::Outage { Err(error) } else { Ok(()) },
         };
 
+        let last_looks: HashMap<_, _> =
+            bases.iter().map(|(run, basis)| (*run, LastLook::new(&self.job, &basis.layout))).collect();
         let mut attempts = Vec::new();
         for (item, at, task) in &tasks {
             let case = &cases[*at];
-            let layout = &bases[&case.discrepancy.run].layout;
+            let last_look = &last_looks[&case.discrepancy.run];
             attempts.push(async move {
                 let attempt = async {
                     match task.action {
                         Action::Sql { .. } => {
-                            self.apply(item, case, layout, task.action.clone(), &task.key).await
+                            self.apply(item, case, last_look, task.action.clone(), &task.key).await
                         }
                         _ => self.call(item, case, task).await,
                     }
@@ -156,10 +160,7 @@ impl Worker {
 
     /// The cases of those items that are still ours.
     async fn claimed_cases(book: &mut Book<'_>, items: &[Item]) -> Result<Vec<Case>> {
-        let mut ours = Vec::new();
-        for item in items {
-            ours.extend(item.is_ours(&mut book.tx).await?.then_some(item));
-        }
+        let ours = Chore::Repair.queue(book.job).ours(&mut book.tx, items).await?;
         let cases = book.cases(&ours.iter().map(|item| id(item)).collect::<Vec<_>>()).await?;
         for item in ours
             .iter()

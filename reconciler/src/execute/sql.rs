@@ -9,25 +9,18 @@
 //!    now, so this is the last word on whether the evidence holds.
 //! 4. makes sure that the work has not been taken over, and commits. A successor who claims it later meets the guard.
 
-use evenkeel_compare::{Hand, Layout};
+use std::time::Duration;
+
+use evenkeel_compare::Hand;
 use evenkeel_store::{Database, Dialect, Error, Item, Result, Session, Tx, sql};
 
-use super::Attempted;
-use crate::{
-    Action,
-    case::Case,
-    look::{self, Subject},
-    worker::Worker,
-};
+use super::{Attempted, last_look::LastLook};
+use crate::{Action, case::Case, worker::Worker};
 
 async fn begin<'s>(session: &'s mut Session, target: &Database) -> Result<Tx<'s>> {
-    let postgres = format!(
-        "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = 5000;
-         SET LOCAL idle_in_transaction_session_timeout = {}",
-        target.patience().as_millis()
-    );
-    let mysql = "SET innodb_lock_wait_timeout = 5; START TRANSACTION".into();
-    session.begin_with(target.dialect().pick(postgres, mysql, "BEGIN IMMEDIATE".into())).await
+    let begin =
+        target.dialect().pick("BEGIN ISOLATION LEVEL READ COMMITTED", "START TRANSACTION", "BEGIN IMMEDIATE");
+    session.begin_limited(begin, Duration::from_secs(5), target.patience()).await
 }
 
 /// Whether the guard is new.
@@ -72,7 +65,7 @@ impl Worker {
         &self,
         item: &Item,
         case: &Case,
-        layout: &Layout,
+        last_look: &LastLook,
         action: Action,
         key: &str,
     ) -> Attempted {
@@ -92,9 +85,7 @@ impl Worker {
                 .fold(sql(statement).verbatim().patient(), |statement, (_, value)| statement.bind(value));
             let changed = statement.execute(&mut tx).await?;
 
-            let mut subjects = [Subject::of(case)?];
-            look::reread(&self.job, layout, on, &mut subjects).await?;
-            if !subjects[0].evidence.same_as(&case.discrepancy.evidence.get()?)
+            if !last_look.confirms(on, case).await?
                 || !item.is_ours(&mut self.database.session().await?).await?
             {
                 return tx.rollback().await.map(|()| Attempted::Overtaken);

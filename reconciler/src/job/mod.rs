@@ -13,7 +13,7 @@ use std::{
 pub use breaker::Breaker;
 pub(crate) use breaker::Drift;
 use evenkeel_compare::{Field, Hand, Matching, Type, Zone, scalar};
-use evenkeel_ops::http::Address;
+use evenkeel_http::Address;
 use evenkeel_store::{Error, Length, Result};
 pub use feed::Feed;
 pub(crate) use feed::Reach;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use evenkeel_store::{Error, Result, named};
+use evenkeel_store::{Error, Result, named, quoted};
 use jiff::{
     SignedDuration, Timestamp, ZonedDateTime,
     civil::{Date, DateTime, Time},
@@ -75,7 +75,7 @@ impl Calendar<'_> {
             }
         };
         let moment = moment.ok_or_else(|| {
-            Error::Invalid(format!("{name:.60?} names no {}; write it like {example}", self.unit))
+            Error::Invalid(format!("{} names no {}; write it like {example}", quoted(name), self.unit))
         })?;
         self.containing(moment.timestamp())
     }

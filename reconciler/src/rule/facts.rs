@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use evenkeel_compare::{Decimal, Hand, Kind, Layout, Type, Variables};
-use evenkeel_ops::http;
+use evenkeel_ops::template;
 use evenkeel_store::{Dialect, Error, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -120,7 +120,7 @@ impl<'a> Facts<'a> {
                 "difference": self.difference(), "currency": stake.currency, "idempotency_key": self.idempotency_key,
             }));
         };
-        http::fill(template, &mut |text| match Variables::names(text).next() {
+        template::fill(template, &mut |text| match Variables::names(text).next() {
             Some(name) if text.len() == name.len() + 2 => Ok(self.get(name)?.into()),
             _ => Ok(self.fill(text, str::to_owned)?.into()),
         })

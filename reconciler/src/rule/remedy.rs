@@ -3,10 +3,10 @@
 use std::{fmt, sync::Arc};
 
 use evenkeel_compare::{Hand, Secret, Variables};
-use evenkeel_ops::http::{self, Address, Headers};
+use evenkeel_http::{Address, Headers, escape};
+use evenkeel_ops::template;
 use evenkeel_store::{DatabaseUrl, Error, Result};
 use futures_util::{FutureExt, future::BoxFuture};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -52,7 +52,7 @@ pub struct Publication {
     /// Its event type.
     pub event_type: Option<String>,
     /// A template for its payload. By default, all that is known of the discrepancy.
-    #[serde(default, deserialize_with = "http::json_template")]
+    #[serde(default, deserialize_with = "template::read")]
     pub payload: Option<Value>,
 }
 
@@ -68,7 +68,7 @@ pub struct Call {
     #[serde(default)]
     pub headers: Headers,
     /// A template for its body. By default, all that is known of the discrepancy, or nothing for GET and DELETE.
-    #[serde(default, deserialize_with = "http::json_template")]
+    #[serde(default, deserialize_with = "template::read")]
     pub body: Option<Value>,
 }
 
@@ -118,9 +118,9 @@ impl Remedy {
             Self::Function(_) => (Vec::new(), &None),
             Self::Manual(instructions) => (vec![instructions.clone()], &None),
         };
-        _ = json
-            .as_ref()
-            .map(|json| http::fill(json, &mut |text| Ok(templates.push_mut(text.into()).as_str().into())));
+        _ = json.as_ref().map(|json| {
+            template::fill(json, &mut |text| Ok(templates.push_mut(text.into()).as_str().into()))
+        });
         templates.iter().flat_map(|template| Variables::names(template)).map(Into::into).collect()
     }
 
@@ -192,9 +192,7 @@ impl Call {
     }
 
     fn render(&self, facts: &Facts<'_>) -> Result<(Action, String)> {
-        const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-        let fill =
-            |template: &str| facts.fill(template, |value| utf8_percent_encode(value, RESERVED).to_string());
+        let fill = |template: &str| facts.fill(template, escape);
         let (path, query) = self.url.0.split_once('?').unwrap_or((&self.url.0, ""));
         // A URL reads these as "this folder" and "the one above", however they are escaped.
         if Variables::names(path)

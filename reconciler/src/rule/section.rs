@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 
 use evenkeel_compare::{Condition, Hand, Secret, scalar};
-use evenkeel_ops::http::Headers;
+use evenkeel_http::Headers;
 use evenkeel_store::{Error, Length, Result};
 use serde::{Deserialize, Deserializer};
 

@@ -10,7 +10,8 @@ mod store;
 
 use std::time::Duration;
 
-use evenkeel_ops::{Alert, AlertKind, clipped, http};
+use evenkeel_http as http;
+use evenkeel_ops::{Alert, AlertKind, clipped};
 use evenkeel_store::{Error, Lease, Result, holder_name, now, sql};
 pub(crate) use record::{Basis, is_settled, latest};
 pub use record::{Change, Changes, Report, Run, RunStatus, Stamp};

@@ -53,12 +53,12 @@ impl<'a> End<'a> {
     /// A transaction that waits only so long for a lock, and fails where a policy would hide rows from it.
     pub(super) async fn begin<'s>(&self, session: &'s mut Session) -> Result<Tx<'s>> {
         let mut tx = session.begin().await?;
+        let limit = self.database.dialect().lock_limit(self.patience);
         let settings = match self.database.dialect() {
-            Dialect::Postgres => format!(
-                "SET LOCAL lock_timeout = {}; SET LOCAL row_security = off; SET LOCAL extra_float_digits = 3",
-                self.patience.as_millis()
-            ),
-            Dialect::MySql => format!("SET innodb_lock_wait_timeout = {}", self.patience.as_secs().max(1)),
+            Dialect::Postgres => {
+                format!("{limit}; SET LOCAL row_security = off; SET LOCAL extra_float_digits = 3")
+            }
+            Dialect::MySql => limit,
             Dialect::Sqlite => return Ok(tx),
         };
         sql(settings).script(&mut tx).await.map(|()| tx)

@@ -215,8 +215,9 @@ impl Layout {
             match Bucket::of(&key) {
                 due if due.to_string() == stored => Ok(()),
                 due => Err(Error::Setup(format!(
-                    "a row of {} with the key {key:.100?} has the bucket {stored} in place of {due}: correct it",
-                    self.name
+                    "a row of {} with the key {} has the bucket {stored} in place of {due}: correct it",
+                    self.name,
+                    evenkeel_store::quoted(&key)
                 ))),
             }
         };

@@ -87,6 +87,12 @@ impl HeldKeys {
         Ok(!self.is_unused() && self.due_keys(1).optional(session).await?.is_some())
     }
 
+    /// Whether a key is due, be it claimed or not.
+    pub async fn any_due_or_claimed(&self, session: &mut Session) -> Result<bool> {
+        let due = self.our_keys("SELECT 1 FROM evenkeel_held_keys").push("AND due_at <= {now} LIMIT 1");
+        Ok(!self.is_unused() && due.optional(session).await?.is_some())
+    }
+
     /// Claims keys that are due. Commit, and then [`read`] the messages: no lock waits for their transfer.
     pub async fn claim(&self, tx: &mut Tx<'_>) -> Result<Vec<Claimed>> {
         let mut due = HashMap::new();

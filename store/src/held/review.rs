@@ -6,41 +6,25 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Side;
-use crate::{Cause, Database, Error, Executor, Result, Row, Sql, Tx, Value, sql};
+use crate::{Cause, Database, Error, Executor, Result, Row, Sql, Tx, Value, named, sql};
 
 const PAGE: usize = 1000;
 /// A decision waits this long for a running attempt, which a handler's default time limit bounds.
 const WAIT_FOR_ATTEMPT: Duration = Duration::from_secs(25);
 
-/// Where a message that was set aside stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    /// It waits behind a failed message of its key.
-    Held,
-    /// It failed, and will be tried again.
-    Retrying,
-    /// It failed, and waits for a person.
-    Parked,
-    /// It waits for its time.
-    Scheduled,
-    /// A person gave it up.
-    Discarded,
-}
-
-impl State {
-    /// Every state.
-    pub const ALL: [Self; 5] = [Self::Held, Self::Retrying, Self::Parked, Self::Scheduled, Self::Discarded];
-
-    /// Its name, as it is stored and shown.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Held => "held",
-            Self::Retrying => "retrying",
-            Self::Parked => "parked",
-            Self::Scheduled => "scheduled",
-            Self::Discarded => "discarded",
-        }
+named! {
+    /// Where a message that was set aside stands.
+    pub enum State {
+        /// It waits behind a failed message of its key.
+        Held = "held",
+        /// It failed, and will be tried again.
+        Retrying = "retrying",
+        /// It failed, and waits for a person.
+        Parked = "parked",
+        /// It waits for its time.
+        Scheduled = "scheduled",
+        /// A person gave it up.
+        Discarded = "discarded",
     }
 }
 
@@ -141,7 +125,7 @@ impl<'a> Selection<'a> {
     pub fn all(side: Side) -> Self {
         Self {
             side,
-            states: &State::ALL,
+            states: State::ALL,
             owner: None,
             id: None,
             topic: None,
@@ -273,10 +257,8 @@ impl<'a> Selection<'a> {
 
 fn state(row: &Row, index: usize) -> Result<State> {
     let name: String = row.get(index)?;
-    let state = State::ALL.into_iter().find(|state| state.name() == name);
-    state.ok_or_else(|| {
-        Error::Setup(format!("a held message has the unknown state {name:?}: upgrade evenkeel"))
-    })
+    name.parse()
+        .map_err(|_| Error::Setup(format!("a held message has the unknown state {name:?}: upgrade evenkeel")))
 }
 
 fn entry(row: &Row) -> Result<Entry> {
@@ -301,26 +283,12 @@ fn entry(row: &Row) -> Result<Entry> {
 /// Removes the messages that were discarded, or appended to the outbox, longer ago than `retention`.
 /// While the outbox still has the message, this row is its status, and stays.
 pub async fn sweep(database: &Database, side: Side, owner: &str, retention: Duration) -> Result<()> {
-    let mut session = database.session().await?;
-    loop {
-        let old: Vec<i64> = sql(format!(
-            "SELECT place FROM evenkeel_held h
-             WHERE state IN ('discarded', 'appended') AND due_at < {{now + $1}} AND side = $2 AND owner = $3
-               AND (SELECT 1 FROM evenkeel_outbox o WHERE o.seq = h.log_seq) IS NULL
-             LIMIT {PAGE}"
-        ))
-        .bind(Value::ago(retention))
-        .bind(side.name())
-        .bind(owner)
-        .patient()
-        .column(&mut session)
-        .await?;
-        if old.is_empty() {
-            return Ok(());
-        }
-        sql("DELETE FROM evenkeel_held WHERE place = ANY($1)")
-            .bind(Value::list(old))
-            .execute(&mut session)
-            .await?;
-    }
+    let find = sql(format!(
+        "SELECT place FROM evenkeel_held h
+         WHERE state IN ('discarded', 'appended') AND due_at < {{now + $1}} AND side = $2 AND owner = $3
+           AND (SELECT 1 FROM evenkeel_outbox o WHERE o.seq = h.log_seq) IS NULL
+         LIMIT {PAGE}"
+    ));
+    let find = find.bind(Value::ago(retention)).bind(side.name()).bind(owner).patient();
+    database.sweep::<i64>(find, sql("DELETE FROM evenkeel_held WHERE place = ANY($1)")).await
 }

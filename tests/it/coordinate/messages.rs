@@ -91,5 +91,5 @@ async fn a_message_whose_sender_never_answers_is_parked_and_can_still_be_confirm
     assert_eq!((method.as_str(), check.op), ("GET", Op::Check));
 
     let bad_topic = caller.start(HeldMessage::new("n", url).publish("no spaces", None, &1).unwrap()).await;
-    assert!(bad_topic.unwrap_err().to_string().contains("not a valid topic"));
+    assert!(bad_topic.unwrap_err().to_string().contains("cannot name a topic"));
 }

@@ -122,7 +122,7 @@ async fn guessing_is_throttled_and_sessions_end(db: Db) {
     db.run("UPDATE evenkeel_throttles SET locked_until = '2020-01-01 00:00:00'").await;
     let signed_in = vic.sign_in("Viewer", PASSWORD).await;
     assert!(
-        signed_in.header("set-cookie").ends_with("Path=/ops; HttpOnly; SameSite=Lax; Secure; Max-Age=60"),
+        signed_in.header("set-cookie").ends_with("; HttpOnly; SameSite=Lax; Secure; Path=/ops; Max-Age=60"),
         "{signed_in:?}"
     );
     assert_eq!(vic.get("/jobs").await.status, 200);

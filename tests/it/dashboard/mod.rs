@@ -172,7 +172,7 @@ impl Client {
             self.cookies.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join("; ");
         let url = format!("{}{}", self.url, if path == "/" { "" } else { path });
         // The shared client's connections would outlive each test's runtime.
-        let request = evenkeel_ops::http::client()
+        let request = evenkeel_http::client()
             .unwrap()
             .request(method, url)
             .header("connection", "close")

@@ -177,6 +177,35 @@ async fn a_row_that_changes_after_the_last_look_is_not_overwritten() {
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn compensations_that_share_a_last_look_each_get_their_own_answer() {
+    for server in [Server::Postgres, Server::MySql] {
+        let shop = Merchant::on(server).await;
+        let job = shop.reconciler("breaker = false", &automatic(CORRECT));
+        shop.db.run("UPDATE payments SET amount = 11 WHERE id <= 108").await;
+        job.run("payments", Scope::date(DAYS[0])).await.unwrap();
+
+        // All eight wait for this transaction, which changes the odd ones.
+        let mut session = shop.db.admin.for_handlers(Duration::from_secs(90)).session().await.unwrap();
+        let mut unseen = session.begin().await.unwrap();
+        sql("UPDATE payments SET amount = 11 + id % 2 WHERE id <= 108").execute(&mut unseen).await.unwrap();
+        let commit_late = async {
+            until("they run", async || {
+                shop.db.count("evenkeel_compensations WHERE status = 'running'").await == 8
+            })
+            .await;
+            unseen.commit().await.unwrap();
+        };
+        tokio::join!(job.work(), commit_late).0.unwrap();
+        assert_eq!(
+            shop.db
+                .count("payments WHERE id <= 108 AND amount = 10 + id % 2 * 2 AND repairs = 1 - id % 2")
+                .await,
+            8
+        );
+    }
+}
+
 #[tokio::test]
 async fn sql_that_changes_other_rows_than_expected_is_rolled_back_and_parked() {
     let shop = Merchant::on(Server::Postgres).await;

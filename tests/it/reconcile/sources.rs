@@ -11,6 +11,8 @@ use axum::{
     http::StatusCode,
     routing::get,
 };
+use evenkeel_compare::{Column, Hand, Part, Request, Sink, Source, Value};
+use evenkeel_reconciler::{Feed, Job, Kind, Matching, Remedy, Rule, Type};
 use evenkeel_store::Error;
 use evenkeel_tests::Server;
 use serde_json::json;
@@ -103,4 +105,46 @@ async fn an_api_is_looked_up_before_a_repair_and_a_wrong_lookup_closes_nothing()
         ["101 correct obsolete", "101 correct proposed", "102 correct done"]
     );
     assert_eq!(shop.discrepancies().await, ["101 mismatch open", "102 mismatch resolved"]);
+}
+
+/// A provider that has the first day's payments, one of them for more, and notes what it is asked for.
+struct Provider {
+    period: String,
+    asked: Arc<Mutex<Vec<String>>>,
+}
+
+impl Source for Provider {
+    fn read(&self, request: &Request, sink: &mut dyn Sink) -> evenkeel_compare::Result<()> {
+        self.asked.lock().unwrap().push(format!("{} {:?}", self.period, request.keys()));
+        sink.begin(Part::new(
+            "provider",
+            [Column::new("id", Type::Integer), Column::new("amount", Type::Decimal)],
+        ))?;
+        (101..=120).try_for_each(|id: i64| {
+            sink.row(0, &[Value::from(id), Value::from(if id == 107 { "11" } else { "10" })])
+        })
+    }
+}
+
+#[tokio::test]
+async fn a_source_of_ones_own_is_told_the_period_and_the_keys_of_a_look_up() {
+    let (shop, asked) = (Merchant::on(Server::Postgres).await, Arc::new(Mutex::new(Vec::new())));
+    let notes = asked.clone();
+    let theirs =
+        Feed::by_period(move |period| Provider { period: period.name.clone(), asked: notes.clone() });
+    let query = "SELECT id, amount FROM payments WHERE paid_at >= $1::timestamp AND paid_at < $2::timestamp";
+    let ours = Feed::query(shop.db.url.parse().unwrap(), query, ["period.start", "period.end"]);
+    let correct = Remedy::sql(
+        Hand::Left,
+        "UPDATE payments SET amount = $1::numeric WHERE id = $2::bigint",
+        ["right.amount", "key.id"],
+    );
+    let job = Job::new(ours, theirs, Matching::on(["id"]).field("amount", Type::Decimal))
+        .grace(std::time::Duration::ZERO)
+        .rule(Rule::new("correct", Kind::Mismatch, correct).approvals(0));
+    reconcile(&Reconciler::new(&shop.db.app).job("payments", job).unwrap(), 0).await;
+
+    assert!(shop.has_amount(107, "11.00").await);
+    assert_eq!(shop.discrepancies().await, ["107 mismatch resolved"]);
+    assert_eq!(asked.lock().unwrap()[..2], ["2026-03-01 None", r#"2026-03-01 Some([[Some("107")]])"#]);
 }

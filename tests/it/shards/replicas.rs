@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, time::Duration};
 use evenkeel_ops::{AlertKind, RaisedAlert};
 use evenkeel_servers::Postgres;
 use evenkeel_shard::{Node, Read, Replica, Replicated};
-use evenkeel_store::{Database, sql};
-use evenkeel_tests::{Db, until};
+use evenkeel_store::{Database, Heartbeat, sql};
+use evenkeel_tests::{Db, Server, until};
 
 use super::{Fleet, deposit};
 
@@ -105,4 +105,12 @@ async fn a_database_that_is_no_copy_is_never_read_as_one() {
     let node = ours.url.parse::<Node>().unwrap().replica(other.url.parse::<Replica>().unwrap());
     let refused = Replicated::<sqlx::Sqlite>::new(&node, None).unwrap().acquire(Read::Replica(LAG)).await;
     assert!(refused.unwrap_err().to_string().contains("a copy of another database"));
+}
+
+#[tokio::test]
+async fn a_beat_is_later_than_the_last_although_the_clock_has_stepped_back() {
+    let db = Db::new(Server::Postgres).await;
+    db.run("UPDATE evenkeel_heartbeat SET beat_at = '2100-01-01'").await;
+    Heartbeat::write(&db.app).await.unwrap();
+    assert_eq!(db.count("evenkeel_heartbeat WHERE beat_at > '2100-01-01'").await, 1);
 }

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use evenkeel_store::{Cause, DatabaseUrl, Dialect, Schema};
 
-use super::{Request, Sink, Source, Wanted};
+use super::{Request, Sink, Source, Wanted, block_on};
 use crate::{
     Settings, Variables,
     error::{Error, ErrorKind, Result, invalid},
@@ -76,7 +76,7 @@ impl Database {
             members: urls.iter().enumerate().map(member).collect::<Result<_>>()?,
             lookup: settings.lookup.clone().map(|lookup| lookup.0),
             sharded: !settings.shards.is_empty(),
-            max_lag: settings.max_lag.map_or(Duration::from_secs(30), |lag| lag.unsigned_abs()),
+            max_lag: settings.max_lag.map_or(Duration::from_secs(30), |lag| lag.0),
             schema: settings.evenkeel_schema.clone(),
         })
     }
@@ -100,13 +100,7 @@ impl Database {
 
 impl Source for Database {
     fn read(&self, request: &Request, sink: &mut dyn Sink) -> Result<()> {
-        // A runtime on this thread spares every row a hop between threads.
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime =
-            runtime.map_err(|error| Error::unavailable(format!("cannot read a database: {error}")))?;
-        let read = runtime.block_on(self.read_all(request, sink));
-        runtime.shutdown_background();
-        read
+        block_on(self.read_all(request, sink))
     }
 }
 
@@ -119,7 +113,7 @@ impl Relation {
             character == '.' && !in_quotes
         });
         let path: Vec<_> = pieces.map(|piece| piece.trim_matches(['"', '`']).to_owned()).collect();
-        let from = path.iter().map(|name| quote(url.dialect(), name)).collect::<Vec<_>>().join(".");
+        let from = path.iter().map(|name| url.dialect().quote(name)).collect::<Vec<_>>().join(".");
         Self { name: format!("{url}#{table}"), from, args: Vec::new(), path, dialect: url.dialect() }
     }
 
@@ -161,13 +155,8 @@ impl Relation {
     }
 
     fn quote(&self, name: &str) -> String {
-        quote(self.dialect, name)
+        self.dialect.quote(name)
     }
-}
-
-fn quote(dialect: Dialect, name: &str) -> String {
-    let mark = if dialect == Dialect::Postgres { "\"" } else { "`" };
-    format!("{mark}{}{mark}", name.replace(mark, &mark.repeat(2)))
 }
 
 /// For each column of the relation, its position among those selected.

@@ -82,7 +82,7 @@ impl Wire {
             Self::Local | Self::Instant => {
                 time(i64::from_be_bytes(fixed(bytes)?), matches!(self, Self::Local))
             }
-            Self::Uuid => Ok(Value::uuid(u128::from_be_bytes(fixed(bytes)?))),
+            Self::Uuid => Ok(Value::uuid(uuid::Uuid::from_bytes(fixed(bytes)?))),
             Self::Bytes => Ok(Value::bytes(bytes)),
         }
     }

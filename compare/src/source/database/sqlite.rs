@@ -53,10 +53,7 @@ pub(super) async fn read(
         match rows.try_next().now_or_never().transpose()? {
             Some(Some(row)) => sink.row(0, &Selected { positions: &positions, row })?,
             Some(None) => break,
-            None => {
-                request.sleep(Duration::from_millis(1))?;
-                tokio::task::yield_now().await;
-            }
+            None => request.sleep(Duration::from_millis(1)).await?,
         }
     }
     drop(rows);

@@ -1,24 +1,21 @@
 //! GET, with a deadline and retries.
 
-use std::{io::Read, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
+use evenkeel_http::{Headers, failure};
 use evenkeel_store::RetryPolicy;
-use ureq::{
-    Agent,
-    http::{HeaderMap, HeaderName, HeaderValue, StatusCode},
-    tls::{Certificate, RootCerts, TlsConfig},
-};
+use reqwest::{StatusCode, header::ACCEPT};
 use url::Url;
 
 use crate::{
     Request, Settings,
-    error::{Error, Result, invalid, quoted},
+    error::{Error, Result, invalid},
     limits,
 };
 
 pub(super) struct Client {
-    agent: Agent,
-    headers: HeaderMap,
+    headers: Headers,
+    timeout: Duration,
     /// A `Retry-After` past its longest delay is left to a later run.
     retries: RetryPolicy,
 }
@@ -35,46 +32,27 @@ enum Attempt {
 
 impl Client {
     pub(super) fn new(settings: &Settings) -> Result<Self> {
-        let mut headers = HeaderMap::new();
-        for (name, value) in &settings.headers {
-            let header = name.parse::<HeaderName>().ok().zip(HeaderValue::from_str(value.0.trim()).ok());
-            let (name, mut value) = header
-                .ok_or_else(|| invalid!("the header {} has a character that HTTP forbids", quoted(name)))?;
-            value.set_sensitive(true);
-            headers.insert(name, value);
-        }
-        let roots = rustls_native_certs::load_native_certs().certs;
-        #[allow(
-            deprecated,
-            reason = "sqlx uses ring, and a second cryptography library would double the build"
-        )]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(Arc::new(provider))
-            .root_certs(RootCerts::from(roots.iter().map(|root| Certificate::from_der(root).to_owned())));
-        let agent = Agent::config_builder()
-            .tls_config(tls.build())
-            .timeout_global(Some(
-                settings.timeout.map_or(Duration::from_secs(30), |time| time.unsigned_abs()),
-            ))
-            .http_status_as_error(false)
-            // A redirect could carry the credentials to another server.
-            .max_redirects(0)
-            .accept("application/json")
-            .user_agent(concat!("evenkeel/", env!("CARGO_PKG_VERSION")));
+        let headers = settings.headers.iter().map(|(name, value)| (name.clone(), value.0.clone()));
+        let headers = BTreeMap::from_iter(headers).try_into().map_err(|error| invalid!("{error}"))?;
+        let timeout = settings.timeout.map_or(Duration::from_secs(30), |length| length.0);
         let retries = RetryPolicy {
             max_attempts: settings.retries.unwrap_or(5).saturating_add(1),
             ..RetryPolicy::default()
         };
-        Ok(Self { agent: agent.build().into(), headers, retries })
+        Ok(Self { headers, timeout, retries })
     }
 
     /// The response, or `None` for 404.
-    pub(super) fn get(&self, url: &Url, request: &Request) -> Result<Option<Response>> {
+    pub(super) async fn get(
+        &self,
+        connections: &reqwest::Client,
+        url: &Url,
+        request: &Request,
+    ) -> Result<Option<Response>> {
         let mut failures = 0;
         loop {
             request.check()?;
-            let (cause, wait) = match self.attempt(url)? {
+            let (cause, wait) = match self.attempt(connections, url).await? {
                 Attempt::Done(response) => return Ok(response),
                 Attempt::Failed { cause, wait } => (cause, wait),
             };
@@ -91,34 +69,22 @@ impl Client {
                         wait.as_secs()
                     )));
                 }
-                (Some(delay), wait) => request.sleep(wait.max(delay))?,
+                (Some(delay), wait) => request.sleep(wait.max(delay)).await?,
             }
         }
     }
 
-    fn attempt(&self, url: &Url) -> Result<Attempt> {
+    async fn attempt(&self, connections: &reqwest::Client, url: &Url) -> Result<Attempt> {
         let failed = |cause| Ok(Attempt::Failed { cause, wait: None });
-        let call = self
-            .headers
-            .iter()
-            .fold(self.agent.get(url.as_str()), |call, (name, value)| call.header(name, value));
-        let mut response = match call.call() {
+        let call = connections.get(url.clone()).timeout(self.timeout).header(ACCEPT, "application/json");
+        let mut response = match call.headers(self.headers.expose().clone()).send().await.map_err(failure) {
             Ok(response) => response,
-            // These messages may repeat the URL, and a token with it.
-            Err(ureq::Error::BadUri(_) | ureq::Error::Http(_)) => {
-                return Err(invalid!("the URL is malformed"));
-            }
-            Err(ureq::Error::Io(error))
-                if error
-                    .get_ref()
-                    .and_then(|cause| cause.downcast_ref())
-                    .is_some_and(|cause| matches!(cause, rustls::Error::InvalidCertificate(_))) =>
-            {
+            Err(cause) if cause.contains("invalid peer certificate") => {
                 return Err(invalid!(
-                    "{error}; if a private authority signed it, name that one's certificate in SSL_CERT_FILE"
+                    "{cause}; if a private authority signed it, name that one's certificate in SSL_CERT_FILE"
                 ));
             }
-            Err(error) => return failed(format!("the request failed ({error})")),
+            Err(cause) => return failed(cause),
         };
         let (status, headers) = (response.status(), response.headers());
         let texts = |name| headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
@@ -141,10 +107,12 @@ impl Client {
         }
 
         let (links, mut body) = (texts("link").map(str::to_owned).collect(), Vec::new());
-        if let Err(error) =
-            response.body_mut().as_reader().take(limits::RESPONSE_BYTES + 1).read_to_end(&mut body)
-        {
-            return failed(format!("the response broke off ({error})"));
+        while body.len() as u64 <= limits::RESPONSE_BYTES {
+            match response.chunk().await {
+                Ok(Some(chunk)) => body.extend_from_slice(&chunk),
+                Ok(None) => break,
+                Err(error) => return failed(format!("the response broke off ({})", failure(error))),
+            }
         }
         if body.len() as u64 > limits::RESPONSE_BYTES {
             return Err(invalid!(

@@ -6,12 +6,12 @@ mod paging;
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use client::Client;
+use evenkeel_http::{Address, escape, new_client};
 use paging::Pager;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::value::RawValue;
 use url::Url;
 
-use super::{Request, Sink, Source, objects::Objects};
+use super::{Request, Sink, Source, block_on, objects::Objects};
 use crate::{
     Secret, Settings, Variables,
     error::{Error, ErrorKind, Result, invalid, listed, quoted},
@@ -37,19 +37,22 @@ impl Api {
         })
     }
 
-    fn read_pages(
+    async fn read_pages(
         &self,
         url: &Url,
         look_up: bool,
         request: &Request,
         objects: &mut Objects<'_>,
     ) -> Result<()> {
+        let connections = new_client().map_err(|error| Error::unavailable(error.to_string()))?;
         let unpaged = crate::Paging::default();
         let mut pager = Pager::new(if look_up { &unpaged } else { &self.settings.paging }, url)?;
         let mut next = Some(pager.first());
         while let Some(url) = next {
             let place = format!("{}, page {}", shown(&url), pager.pages + 1);
-            let Some(response) = self.client.get(&url, request).map_err(|error| error.at(&place))? else {
+            let Some(response) =
+                self.client.get(&connections, &url, request).await.map_err(|error| error.at(&place))?
+            else {
                 let kind = if pager.pages == 0 { ErrorKind::Missing } else { ErrorKind::Invalid };
                 let absent =
                     Error::new(kind, format!("{place}: the server answered 404 Not Found; check the URL"));
@@ -89,17 +92,19 @@ impl Source for Api {
         let lookup = lookup.transpose()?;
         let name = shown(lookup.as_ref().unwrap_or(&self.url));
         let mut objects = Objects::new(&name, request, sink);
-        self.read_pages(lookup.as_ref().unwrap_or(&self.url), lookup.is_some(), request, &mut objects)?;
+        block_on(self.read_pages(
+            lookup.as_ref().unwrap_or(&self.url),
+            lookup.is_some(),
+            request,
+            &mut objects,
+        ))?;
         objects.finish()
     }
 }
 
 fn address(template: &str, variables: &Variables) -> Result<Url> {
-    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-    let url =
-        Url::parse(&variables.fill(template, |value| utf8_percent_encode(value, RESERVED).to_string())?);
-    let url = url.ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    url.ok_or_else(|| invalid!("an API's URL must be well formed and start with http:// or https://"))
+    let address: Address = variables.fill(template, escape)?.parse().map_err(|error| invalid!("{error}"))?;
+    Ok(address.expose().clone())
 }
 
 /// The URL without its credentials and its query, where tokens are put.
