@@ -3,10 +3,13 @@
 mod compare;
 mod coordinate;
 mod delivery;
+mod features;
+mod load;
 mod reconcile;
 mod report;
 mod request_path;
 mod shards;
+mod store;
 
 use anyhow::Result;
 use clap::Parser;
@@ -17,9 +20,11 @@ use clap::Parser;
 enum Benchmark {
     /// The outbox, the relay and the consumer, against Debezium and the usual consumer loop
     Delivery(delivery::Options),
+    /// The library's features on each database, against a plain transaction
+    Features(features::Options),
     /// `evenkeel reconcile`, against the bare comparison
     Reconcile(reconcile::Options),
-    /// The dashboard's pages, over a large database
+    /// The dashboard's pages, the API and the commands, over a large database
     Dashboard(reconcile::pages::Options),
     /// `evenkeel diff`, against DuckDB and reladiff
     Compare(compare::Options),
@@ -35,6 +40,7 @@ enum Benchmark {
 fn main() -> Result<()> {
     match Benchmark::parse() {
         Benchmark::Delivery(options) => delivery::run(options),
+        Benchmark::Features(options) => features::run(options),
         Benchmark::Reconcile(options) => reconcile::run(options),
         Benchmark::Dashboard(options) => reconcile::pages::run(options),
         Benchmark::Compare(options) => compare::run(options),

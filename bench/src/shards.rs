@@ -1,24 +1,33 @@
-//! What shards cost: routing, merged reads, and moving buckets under load. All are databases of one PostgreSQL.
+//! What shards cost: routing, merged reads, and moving buckets under load. All are databases of one server.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use evenkeel_servers::Postgres;
 use evenkeel_shard::{Bucket, Merge, Mover, Router, Shards, Table as Declared};
-use futures_util::future::try_join_all;
-use sqlx::{AssertSqlSafe, Connection, PgConnection, PgPool};
+use evenkeel_store::{Backend, Database, Insert, sql};
+use sqlx::{Executor, FromRow, IntoArguments, Pool};
 use tokio_util::sync::CancellationToken;
 
-use crate::report::{Figures, Table};
+use crate::{
+    load::{load, millis, timed},
+    report::Table,
+    store::{Server, Store, execute},
+};
 
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 const DEPOSIT: &str = "UPDATE accounts SET cents = cents + 1 WHERE id = $1";
+const IN_ORDER: &str = "SELECT id, cents, note FROM accounts ORDER BY id";
+
+type Account = (i64, i64, String);
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// What to measure
     #[arg(value_enum, default_values = ["routing", "merge", "move"])]
     scenarios: Vec<Scenario>,
+    /// The database
+    #[arg(long, value_enum, default_value = "postgres")]
+    store: Store,
     /// The rows in all, of about 130 bytes each
     #[arg(long, default_value_t = 1_000_000)]
     rows: i64,
@@ -46,94 +55,88 @@ enum Scenario {
     Move,
 }
 
-struct Site {
+struct Site<DB: Backend> {
     shards: Shards,
-    router: Router<sqlx::Postgres>,
+    router: Router<DB>,
     /// One database with all the rows.
-    whole: PgPool,
+    whole: Pool<DB>,
 }
 
-pub(crate) fn run(options: Options) -> Result<()> {
-    let server = Postgres::start()?;
-    tokio::runtime::Runtime::new()?.block_on(async {
-        let site = Site::new(&server, options.rows).await?;
+#[tokio::main]
+pub(crate) async fn run(options: Options) -> Result<()> {
+    let server = options.store.start()?;
+    match options.store {
+        Store::Postgres => Site::<sqlx::Postgres>::measure(&server, &options).await,
+        Store::MySql => Site::<sqlx::MySql>::measure(&server, &options).await,
+        Store::Sqlite => Site::<sqlx::Sqlite>::measure(&server, &options).await,
+    }
+}
+
+/// Gives a database the accounts of the buckets that it owns.
+async fn fill(database: Database, rows: i64) -> Result<()> {
+    let mut session = database.session().await?;
+    sql("CREATE TABLE accounts (id bigint PRIMARY KEY, bucket bigint NOT NULL, cents bigint NOT NULL, note text);
+         CREATE INDEX accounts_bucket ON accounts (bucket)")
+    .script(&mut session)
+    .await?;
+    let owned: Vec<i64> =
+        sql("SELECT bucket FROM evenkeel_buckets ORDER BY bucket").column(&mut session).await?;
+    let accounts = (1..=rows).map(|id| (id, i64::from(Bucket::of(id.to_string()).number())));
+    for some in
+        Vec::from_iter(accounts.filter(|(_, bucket)| owned.binary_search(bucket).is_ok())).chunks(5000)
+    {
+        Insert::into("accounts")
+            .column("id", some.iter().map(|account| account.0))
+            .column("bucket", some.iter().map(|account| account.1))
+            .column("note", some.iter().map(|_| format!("{:032x}", fastrand::u128(..)).repeat(3)))
+            .constant("cents", 0_i64)
+            .execute(&mut session)
+            .await?;
+    }
+    let analyze = database.dialect().pick("ANALYZE accounts", "ANALYZE TABLE accounts", "ANALYZE accounts");
+    Ok(sql(analyze).patient().script(&mut session).await?)
+}
+
+impl<DB: Backend> Site<DB>
+where
+    Account: for<'r> FromRow<'r, DB::Row>,
+    DB::Arguments: IntoArguments<DB>,
+    for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
+{
+    async fn measure(server: &Server, options: &Options) -> Result<()> {
+        let site = Self::new(server, options.rows).await?;
         for scenario in &options.scenarios {
             let mut table = Table::default();
             for _ in 0..options.rounds {
                 match scenario {
-                    Scenario::Routing => site.routing(&options, &mut table).await?,
-                    Scenario::Merge => site.merge(&options, &mut table).await?,
-                    Scenario::Move => site.moves(&options, &mut table).await?,
+                    Scenario::Routing => site.routing(options, &mut table).await?,
+                    Scenario::Merge => site.merge(options, &mut table).await?,
+                    Scenario::Move => site.moves(options, &mut table).await?,
                 }
             }
-            println!("{} rows, {} clients\n\n{table}", options.rows, options.clients);
+            println!("{} rows on {:?}, {} clients\n\n{table}", options.rows, options.store, options.clients);
         }
         Ok(())
-    })
-}
+    }
 
-/// Has clients repeat a call until `stop`, and returns how long each call took, in order of length.
-async fn load(
-    clients: usize,
-    stop: &CancellationToken,
-    call: impl AsyncFn() -> Result<()>,
-) -> Result<Vec<Duration>> {
-    let client = async |_| {
-        let mut times = Vec::new();
-        while !stop.is_cancelled() {
-            let started = Instant::now();
-            call().await?;
-            times.push(started.elapsed());
+    async fn new(server: &Server, rows: i64) -> Result<Self> {
+        let mut nodes = Vec::new();
+        for name in NAMES {
+            nodes.push((name, server.fresh(name).await?.parse()?));
         }
-        anyhow::Ok(times)
-    };
-    let mut times = try_join_all((0..clients).map(client)).await?.concat();
-    ensure!(!times.is_empty(), "no call ended");
-    times.sort_unstable();
-    Ok(times)
-}
-
-async fn timed(clients: usize, seconds: f64, call: impl AsyncFn() -> Result<()>) -> Result<Figures> {
-    let (stop, started) = (CancellationToken::new(), Instant::now());
-    let end = async {
-        tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
-        stop.cancel();
-    };
-    let times = tokio::join!(load(clients, &stop, call), end).0?;
-    let rate = times.len() as f64 / started.elapsed().as_secs_f64();
-    Ok(vec![("calls/s", rate), ("median, ms", millis(times[times.len() / 2]))])
-}
-
-fn millis(time: Duration) -> f64 {
-    time.as_secs_f64() * 1000.0
-}
-
-impl Site {
-    async fn new(server: &Postgres, rows: i64) -> Result<Self> {
-        let mut admin = PgConnection::connect(&server.url()).await?;
-        let url = |name: &str| -> Result<String> { Ok(url::Url::parse(&server.url())?.join(name)?.into()) };
-        for name in NAMES.iter().chain(&["whole"]) {
-            sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {name}"))).execute(&mut admin).await?;
-        }
-        let listed = |names: &[&'static str]| -> Result<Shards> {
-            let nodes =
-                names.iter().map(|name| Ok((*name, url(name)?.parse()?))).collect::<Result<Vec<_>>>()?;
-            Ok(Shards::new(nodes)?.tables([Declared::new("accounts", "id")]))
+        let listed = |nodes: &[_]| {
+            anyhow::Ok(
+                Shards::new(nodes.to_vec())?.tables([Declared::new("accounts", "id").bucket("bucket")]),
+            )
         };
-        for names in [&NAMES[..3], &NAMES, &["whole"]] {
-            listed(names)?.migrate(None).await?;
+        let whole = server.fresh("whole").await?;
+        for nodes in [&nodes[..3], &nodes, &[("whole", whole.parse()?)]] {
+            listed(nodes)?.migrate(None).await?;
         }
-        let shards = listed(&NAMES)?;
-        let site =
-            Self { router: Router::new(&shards)?, whole: PgPool::connect(&url("whole")?).await?, shards };
-        let fill = format!(
-            "CREATE TABLE accounts (id bigint PRIMARY KEY, cents bigint NOT NULL, note text);
-             INSERT INTO accounts SELECT id, 0, repeat(md5(id::text), 3) FROM generate_series(1, {rows}) id
-             WHERE evenkeel_bucket(id::text) IN (SELECT bucket FROM evenkeel_buckets);
-             CREATE INDEX ON accounts (evenkeel_bucket(id::text)); ANALYZE accounts"
-        );
+        let shards = listed(&nodes)?;
+        let site = Self { router: Router::new(&shards)?, whole: Pool::connect(&whole).await?, shards };
         for pool in site.router.pools().map(|(_, pools)| pools.primary()).chain([&site.whole]) {
-            sqlx::raw_sql(AssertSqlSafe(fill.clone())).execute(pool).await?;
+            fill(pool.into(), rows).await?;
         }
         Ok(site)
     }
@@ -141,10 +144,7 @@ impl Site {
     async fn deposit(&self, rows: i64) -> Result<()> {
         let id = fastrand::i64(1..=rows);
         let mut tx = self.router.begin(id).await?;
-        ensure!(
-            sqlx::query(DEPOSIT).bind(id).execute(&mut *tx).await?.rows_affected() == 1,
-            "a row is missing"
-        );
+        ensure!(execute::<DB>(sql(DEPOSIT).bind(id), &mut tx).await? == 1, "a row is missing");
         Ok(tx.commit().await?)
     }
 
@@ -155,7 +155,7 @@ impl Site {
     ) -> Result<()> {
         let plain = async || {
             let mut tx = self.whole.begin().await?;
-            sqlx::query(DEPOSIT).bind(fastrand::i64(1..=*rows)).execute(&mut *tx).await?;
+            execute::<DB>(sql(DEPOSIT).bind(fastrand::i64(1..=*rows)), &mut tx).await?;
             Ok(tx.commit().await?)
         };
         table.record("a plain pool", &timed(*clients, *seconds, plain).await?);
@@ -164,14 +164,13 @@ impl Site {
     }
 
     async fn merge(&self, options: &Options, table: &mut Table) -> Result<()> {
-        type Account = (i64, i64, String);
         let check = |page: Vec<Account>| {
             ensure!(page.iter().map(|account| account.0).eq(1001..=1100), "the page is wrong");
             Ok(())
         };
-        let page = "SELECT * FROM accounts ORDER BY id LIMIT 100 OFFSET 1000";
-        let plain = async || check(sqlx::query_as(page).fetch_all(&self.whole).await?);
-        let page = || Merge::new("SELECT * FROM accounts ORDER BY id").offset(1000).limit(100);
+        let page = || sqlx::query_as(sqlx::AssertSqlSafe(format!("{IN_ORDER} LIMIT 100 OFFSET 1000")));
+        let plain = async || check(page().fetch_all(&self.whole).await?);
+        let page = || Merge::new(IN_ORDER).offset(1000).limit(100);
         let merged = async || check(self.router.merge(page(), |account: &Account| account.0).await?);
         table.record("a page of one database", &timed(1, options.seconds, plain).await?);
         table.record("a page merged from shards", &timed(1, options.seconds, merged).await?);

@@ -9,12 +9,16 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use evenkeel_ops::{Role, User, Users, http};
-use evenkeel_servers::{Daemon, Port, Postgres, Run, Scratch};
+use evenkeel_http as http;
+use evenkeel_ops::{Role, User, Users};
+use evenkeel_servers::{Daemon, Port, Run, Scratch};
 use evenkeel_store::{Database, sql};
 
 use super::PAYLOAD;
-use crate::delivery::usage;
+use crate::{
+    delivery::usage,
+    store::{Server, Store},
+};
 
 pub(super) enum Contender {
     Evenkeel,
@@ -36,14 +40,14 @@ pub(super) fn install_dtmrs(scratch: &Scratch) -> Result<PathBuf> {
     Ok(scratch.path().join("bin/dtmrs"))
 }
 
-/// An empty database, with no checkpoint owed for the run before.
-pub(super) async fn fresh_database(server: &Postgres) -> Result<String> {
-    let mut session = Database::open(&server.url().parse()?)?.session().await?;
-    for statement in ["DROP DATABASE IF EXISTS sagas WITH (FORCE)", "CREATE DATABASE sagas", "CHECKPOINT"] {
-        sql(statement).script(&mut session).await?;
-    }
+pub(super) async fn fresh_database(server: &Server) -> Result<String> {
     // dtmrs is built without TLS, so neither uses it.
-    Ok(format!("{}sagas?sslmode=disable", server.url().trim_end_matches("postgres")))
+    let plain = match server.store {
+        Store::Postgres => "?sslmode=disable",
+        Store::MySql => "?ssl-mode=disabled",
+        Store::Sqlite => "",
+    };
+    Ok(server.fresh("sagas").await? + plain)
 }
 
 impl Contender {

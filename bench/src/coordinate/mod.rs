@@ -1,4 +1,4 @@
-//! Two-step sagas over HTTP: evenkeel and dtmrs in turn, with the same PostgreSQL, participants and clients.
+//! Two-step sagas over HTTP: evenkeel and dtmrs in turn, with the same database, participants and clients.
 
 mod contender;
 mod participants;
@@ -12,17 +12,23 @@ use std::{
 use anyhow::{Result, ensure};
 use contender::{Contender, Running};
 use evenkeel_coordinator::{Coordinator, Saga, Step};
-use evenkeel_servers::{Postgres, Scratch};
+use evenkeel_servers::Scratch;
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use participants::Participants;
 
-use crate::report::{Figures, Table};
+use crate::{
+    report::{Figures, Table},
+    store::{Server, Store},
+};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// What to measure
     #[arg(value_enum, default_values = ["sagas", "resume"])]
     scenarios: Vec<Scenario>,
+    /// The database
+    #[arg(long, value_enum, default_value = "postgres")]
+    store: Store,
     /// How many clients submit at once; each number is a comparison
     #[arg(long, default_values = ["1", "16", "64", "256"], value_delimiter = ',')]
     clients: Vec<usize>,
@@ -51,7 +57,7 @@ enum Scenario {
 const PAYLOAD: &str = r#"{"account":12345,"amount":"99.95","currency":"EUR"}"#;
 
 pub(crate) fn run(options: Options) -> Result<()> {
-    let (server, scratch) = (Postgres::start()?, Scratch::new("dtmrs")?);
+    let (server, scratch) = (options.store.start()?, Scratch::new("dtmrs")?);
     tokio::runtime::Runtime::new()?.block_on(async {
         if options.scenarios.contains(&Scenario::Sagas) {
             let peer = options.dtmrs.clone().map_or_else(|| contender::install_dtmrs(&scratch), Ok)?;
@@ -83,7 +89,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
     })
 }
 
-async fn sagas(server: &Postgres, contender: &Contender, clients: usize, seconds: f64) -> Result<Figures> {
+async fn sagas(server: &Server, contender: &Contender, clients: usize, seconds: f64) -> Result<Figures> {
     let participants = Participants::start().await?;
     let mut running = contender.start(&contender::fresh_database(server).await?, &participants.url).await?;
     let submitted = AtomicUsize::new(0);
@@ -107,7 +113,7 @@ async fn sagas(server: &Postgres, contender: &Contender, clients: usize, seconds
 }
 
 /// No step of the backlog has been done, which is the most work that a crash can leave.
-async fn resume(server: &Postgres, backlog: usize) -> Result<Figures> {
+async fn resume(server: &Server, backlog: usize) -> Result<Figures> {
     let (participants, url) = (Participants::start().await?, contender::fresh_database(server).await?);
     let database = evenkeel_store::Database::open(&url.parse()?)?;
     database.migrate(None).await?;

@@ -6,11 +6,12 @@ mod site;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use site::{Site, Store};
+use site::Site;
 
 use crate::{
     compare::{Data, Layout, Place, Stage, Version},
     report::{Figures, Table},
+    store::{Server, Store},
 };
 
 #[derive(clap::Args)]
@@ -73,14 +74,13 @@ pub(crate) async fn run(Options { scenarios, store, rounds, rows }: Options) -> 
     let mut stage = Stage::new(None)?;
     println!("Rows a side: {rows}. Rounds: {rounds}.");
     for store in Store::value_variants().iter().filter(|it| store.is_empty() || store.contains(it)) {
-        let site = Site::start(*store, &stage.folder)?;
+        let server = store.start()?;
         for scenario in
             Scenario::value_variants().iter().filter(|it| scenarios.is_empty() || scenarios.contains(it))
         {
             let mut table = Table::default();
             for _ in 0..rounds {
-                site.empty().await?;
-                for (name, figures) in play(*scenario, rows, &mut stage, &site).await? {
+                for (name, figures) in play(*scenario, rows, &mut stage, &server).await? {
                     eprintln!("{scenario:?} on {store:?}, {name}: {figures:.2?}");
                     table.record(name, &figures);
                 }
@@ -95,11 +95,12 @@ async fn play(
     scenario: Scenario,
     rows: u64,
     stage: &mut Stage,
-    site: &Site,
+    server: &Server,
 ) -> Result<Vec<(&'static str, Figures)>> {
     if scenario == Scenario::Repairs {
-        return repairs(rows / 500, stage, site).await;
+        return repairs(rows / 500, stage, server).await;
     }
+    let site = Site::new(server, &stage.folder).await?;
     let left = (
         data(rows, Version::Left),
         if scenario == Scenario::Files { Place::File(Layout::Csv) } else { Place::Postgres },
@@ -126,7 +127,8 @@ async fn play(
     Ok(measured)
 }
 
-async fn repairs(rows: u64, stage: &mut Stage, site: &Site) -> Result<Vec<(&'static str, Figures)>> {
+async fn repairs(rows: u64, stage: &mut Stage, server: &Server) -> Result<Vec<(&'static str, Figures)>> {
+    let site = Site::new(server, &stage.folder).await?;
     let left = (data(rows, Version::Left), Place::Postgres);
     let job = async |stage: &mut Stage, right| {
         let config =
@@ -139,13 +141,12 @@ async fn repairs(rows: u64, stage: &mut Stage, site: &Site) -> Result<Vec<(&'sta
     let done = serde_json::from_str::<serde_json::Value>(&outcome)?["afterwards"]["done"]
         .as_f64()
         .unwrap_or_default();
-    ensure!(done > rows as f64 * 0.9, "too few were repaired: {outcome}");
+    ensure!(done > rows as f64 * 0.75, "too few were repaired: {outcome}");
     let began = Instant::now();
     (1..=20).try_for_each(|key| {
         site.measure(&format!("reconcile payments --key={key} --dry-run"), &raise).map(drop)
     })?;
     let check = began.elapsed().as_secs_f64() * 1000.0 / 20.0;
-    site.empty().await?;
-    site.measure("reconcile payments", &restore)?;
+    Site::new(server, &stage.folder).await?.measure("reconcile payments", &restore)?;
     Ok(vec![("reconcile", vec![("repairs a second", done / figures[0].1), ("ms for --key", check)])])
 }

@@ -1,4 +1,4 @@
-//! How long each page of the dashboard takes over a large database.
+//! How long each page of the dashboard, each list of the API and each command takes over a large database.
 
 use std::time::{Duration, Instant};
 
@@ -8,10 +8,11 @@ use evenkeel_outbox::{Fault, Next, Publisher, Record, Rejection, Relay, Subscrip
 use evenkeel_servers::{Daemon, Port, Scratch};
 use evenkeel_store::RetryPolicy;
 
-use super::{CORRECT, Site, Store, data, job};
+use super::{CORRECT, Site, data, job};
 use crate::{
     compare::{Place, Stage, Version},
     report::rounded,
+    store::Store,
 };
 
 const PAGES: &str = "/ /?hours=168 /approvals /approvals?show=all /approvals?show=failed /approvals?before=5000 \
@@ -21,7 +22,13 @@ const PAGES: &str = "/ /?hours=168 /approvals /approvals?show=all /approvals?sho
     /discrepancies?currency=XXX /discrepancies?currency=EUR&since=2020-01-01 \
     /jobs /jobs/payments /runs/1 /messages /messages?before=5000 /messages?q=key-777 /messages?q=id-777 \
     /messages?status=pending /messages?status=published /messages?status=scheduled /messages?status=failed /message?id=id-777 \
-    /failures /failures/group?error=refused /instances /audit /users /api/v1/status /api/v1/messages/statuses?id=id-1&id=id-2";
+    /failures /failures/group?error=refused /instances /audit /users /transactions /api/v1/status /api/v1/messages/statuses?id=id-1&id=id-2 \
+    /api/v1/messages?limit=500 /api/v1/discrepancies?limit=500 /api/v1/compensations?limit=500 /metrics";
+const COMMANDS: &str = "status; messages list; messages list --status=pending; messages list --status=failed; \
+    messages list --topic=orders --key=key-777; messages show id-777; dead-letters list; discrepancies list; \
+    discrepancies list --key=777; discrepancies show 1; compensations list; compensations show 1; runs list; \
+    transactions list; audit list; id snowflake; id segment --counter=receipts; \
+    messages list --format=json --limit=100000; discrepancies list --format=json --limit=100000";
 const REQUESTS: usize = 7;
 
 #[derive(clap::Args)]
@@ -40,8 +47,8 @@ pub(crate) struct Options {
 #[tokio::main]
 pub(crate) async fn run(Options { store, millions, discrepancies }: Options) -> Result<()> {
     let mut stage = Stage::new(None)?;
-    let site = Site::start(store, &stage.folder)?;
-    site.empty().await?;
+    let server = store.start()?;
+    let site = Site::new(&server, &stage.folder).await?;
     let left = (data(discrepancies, Version::Left), Place::Postgres);
     let config = job(&mut stage, left, data(discrepancies, Version::Raised)).await?.0 + CORRECT;
     site.measure("reconcile payments", &config)?;
@@ -54,10 +61,13 @@ pub(crate) async fn run(Options { store, millions, discrepancies }: Options) -> 
     let (token, port) = (users.new_token(&shell, "ada").await?, Port::claim()?);
     let mut serve = site.command(&format!("serve --listen=127.0.0.1:{port} --config"), &config)?;
     serve.arg(stage.folder.join("evenkeel.toml"));
-    let mut server = Daemon::new(Scratch::new("serve")?, serve).ready_when("listening on");
-    server.start()?;
+    let mut dashboard = Daemon::new(Scratch::new("serve")?, serve).ready_when("listening on");
+    dashboard.start()?;
     let time = |page: &str| {
         let began = Instant::now();
+        if !page.starts_with('/') {
+            return Ok(site.measure(page, &config)?.0[0].1 * 1000.0);
+        }
         let request = ureq::get(format!("http://127.0.0.1:{port}{page}"))
             .header("cookie", format!("evenkeel_session={session}"));
         let body = request
@@ -69,13 +79,14 @@ pub(crate) async fn run(Options { store, millions, discrepancies }: Options) -> 
         ensure!(!body.contains("Sign in"), "{page} asked to sign in");
         Ok(began.elapsed().as_secs_f64() * 1000.0)
     };
+    let all = || PAGES.split_whitespace().chain(COMMANDS.split("; "));
     let time_all = || {
         let times = |page| {
             let mut times = (0..REQUESTS).map(|_| time(page)).collect::<Result<Vec<_>>>()?;
             times.sort_by(f64::total_cmp);
             Ok(format!("{} | {}", rounded(times[REQUESTS / 2]), rounded(times[REQUESTS - 1])))
         };
-        PAGES.split_whitespace().map(times).collect::<Result<Vec<_>>>()
+        all().map(times).collect::<Result<Vec<_>>>()
     };
     let pending = time_all()?;
     Relay::new(&site.database)
@@ -90,10 +101,7 @@ pub(crate) async fn run(Options { store, millions, discrepancies }: Options) -> 
     println!(
         "| Page | All pending: median | slowest | All published: median | slowest |\n|---|--:|--:|--:|--:|"
     );
-    PAGES
-        .split_whitespace()
-        .zip(pending.iter().zip(published))
-        .for_each(|(page, (a, b))| println!("| `{page}` | {a} | {b} |"));
+    all().zip(pending.iter().zip(published)).for_each(|(page, (a, b))| println!("| `{page}` | {a} | {b} |"));
     Ok(())
 }
 

@@ -9,48 +9,24 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use evenkeel_servers::{Flavor, MySql, Postgres};
 use evenkeel_store::{Database, sql};
 use wait4::Wait4;
 
-use crate::report::Figures;
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-#[value(rename_all = "lower")]
-pub(super) enum Store {
-    Postgres,
-    MySql,
-    Sqlite,
-}
+use crate::{report::Figures, store::Server};
 
 pub(super) struct Site {
     pub database: Database,
     url: String,
     folder: PathBuf,
-    _server: Box<dyn std::any::Any>,
 }
 
 impl Site {
-    /// A server of its own, with default settings.
-    pub(super) fn start(store: Store, folder: &Path) -> Result<Self> {
-        let (url, server): (_, Box<dyn std::any::Any>) = match store {
-            Store::Postgres => Postgres::start().map(|server| (server.url(), Box::new(server) as _))?,
-            Store::MySql => {
-                MySql::start(Flavor::MySql).map(|server| (server.url(), Box::new(server) as _))?
-            }
-            Store::Sqlite => (format!("sqlite:{}", folder.join("evenkeel.db").display()), Box::new(())),
-        };
-        Ok(Self { database: Database::create(&url.parse()?)?, url, folder: folder.into(), _server: server })
-    }
-
-    /// Migrates, and forgets what earlier runs have stored.
-    pub(super) async fn empty(&self) -> Result<()> {
-        self.database.migrate(None).await?;
-        let remove = self.database.dialect().pick("TRUNCATE", "TRUNCATE", "DELETE FROM");
-        for table in ["discrepancies", "compensations", "events", "runs", "tallies", "shelves", "due"] {
-            self.run(&format!("{remove} evenkeel_{table}")).await?;
-        }
-        self.run(self.database.dialect().pick("CHECKPOINT", "DO 0", "VACUUM")).await
+    /// With empty tables.
+    pub(super) async fn new(server: &Server, folder: &Path) -> Result<Self> {
+        let url = server.fresh("site").await?;
+        let database = Database::create(&url.parse()?)?;
+        database.migrate(None).await?;
+        Ok(Self { database, url, folder: folder.into() })
     }
 
     pub(super) async fn run(&self, script: &str) -> Result<()> {
