@@ -1,7 +1,7 @@
 //! `evenkeel dead-letters`.
 
 use anyhow::{Result, bail, ensure};
-use evenkeel_consumer::{DeadLetter, DeadLetterFilter, DeadLetters, State};
+use evenkeel_consumer::{DeadLetter, DeadLetterFilter, DeadLetters, Progress, State};
 use evenkeel_ops::Act;
 use serde_json::json;
 
@@ -72,7 +72,8 @@ fn filter(owner: Owner, id: Option<String>, matching: Matching, default: &[State
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     let database = settings.checked_database().await?;
-    let (letters, format) = (DeadLetters::new(settings.chosen_shard(&database).await?), settings.format);
+    let shard = settings.chosen_shard(&database).await?;
+    let (letters, format) = (DeadLetters::new(&shard), settings.format);
     let (done, change) = match command {
         Command::List { all, owner, matching, paging } => {
             let filter = filter(owner, None, matching, if all { &DeadLetterFilter::WAITING } else { &[] });
@@ -114,6 +115,10 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     };
     if let (0, Some(id)) = (changed, &filter.id) {
         bail!("{id} was not {done}: it has not failed itself, or has just been settled");
+    }
+    if let (0, Some(name)) = (changed, &filter.consumer) {
+        let known = Progress::new(&shard).positions().await?.iter().any(|it| it.consumer == *name);
+        ensure!(known, "no consumer named {name:?} has run on this database");
     }
     format.print(&json!({ done: changed }), format!("{} {done}", count(changed, "message")))
 }

@@ -5,11 +5,11 @@ use std::{
     io::{self, BufWriter, Stdout, Write},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use evenkeel_idgen::{Counter, Id, Skip, Snowflakes, Space, ulid};
 use evenkeel_store::Length;
 
-use crate::{output::Format, settings::Settings};
+use crate::{Global, output::Format, settings::Settings};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -56,18 +56,24 @@ enum Kind {
     },
 }
 
-pub(crate) async fn run(Args { kind, count }: Args, settings: Settings) -> Result<()> {
-    let mut lines = Lines { out: BufWriter::with_capacity(64 << 10, io::stdout()), format: settings.format };
+pub(crate) async fn run(Args { kind, count }: Args, global: &Global) -> Result<()> {
+    let format = global.format.without_csv()?;
+    let mut lines = Lines { out: BufWriter::with_capacity(64 << 10, io::stdout()), format };
+    let database = async || Settings::load(global)?.checked_database().await;
     match kind {
         Kind::Ulid => (0..count).try_for_each(|_| lines.print(ulid()))?,
-        Kind::Snowflake { space, business, decode } => {
-            let space = Space::new(settings.checked_database().await?).named(&space);
+        Kind::Snowflake { space: name, business, decode } => {
+            let space = Space::new(database().await?).named(&name);
             if let Some(id) = decode {
+                ensure!(
+                    space.exists().await?,
+                    "this database has no space named {name:?}, so its layout is not known"
+                );
                 let parts = space.current_layout().await?.decode(id)?;
                 let (time, business, worker, counter) =
                     (parts.time, parts.business, parts.worker, parts.counter);
                 let text = format!("{time:.3}, business {business}, worker {worker}, counter {counter}");
-                return settings.format.print(&parts, text);
+                return format.print(&parts, text);
             }
             let ids = space.snowflakes().await?;
             let printed = print_snowflakes(&ids, business, count, &mut lines).await;
@@ -76,11 +82,11 @@ pub(crate) async fn run(Args { kind, count }: Args, settings: Settings) -> Resul
             printed?;
         }
         Kind::Segment { counter, start } => {
-            let counter = Counter::new(settings.checked_database().await?, &counter).start(start);
+            let counter = Counter::new(database().await?, &counter).start(start);
             counter.reserve(count).await?.try_for_each(|id| lines.print(id))?;
         }
         Kind::Skip { by, lease } => {
-            let skip = Skip::new(settings.checked_database().await?).by(by);
+            let skip = Skip::new(database().await?).by(by);
             let skipped = lease.iter().fold(skip, |skip, lease| skip.lease(lease.0)).run().await?;
             let counters =
                 skipped.counters.iter().map(|(name, next)| format!("counter {name} goes on at {next}"));
@@ -92,7 +98,7 @@ pub(crate) async fn run(Args { kind, count }: Args, settings: Settings) -> Resul
             } else {
                 text.join("\n")
             };
-            return settings.format.print(&skipped, text);
+            return format.print(&skipped, text);
         }
     }
     Ok(lines.out.flush()?)

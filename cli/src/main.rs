@@ -149,7 +149,7 @@ async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
         Command::Transactions(command) => transactions::run(command, settings()?).await?,
         Command::Users(command) => users::run(command, settings()?).await?,
         Command::Audit(command) => audit::run(command, settings()?).await?,
-        Command::Id(args) => ids::run(args, settings()?).await?,
+        Command::Id(args) => ids::run(args, &global).await?,
         Command::Completions { shell } => help::print_completions(shell)?,
         Command::Migrate(args) => migrate::run(args, settings()?).await?,
         Command::Relay(args) => services::run(Parts::Relay, args, settings()?).await?,
@@ -187,7 +187,7 @@ fn main() -> ExitCode {
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        eprintln!("error: {error:#}");
+        eprintln!("error: {}", evenkeel_store::explain(&*error));
         ExitCode::from(2)
     })
 }

@@ -1,6 +1,7 @@
 //! `evenkeel messages`.
 
 use anyhow::{Context, Result, bail};
+use evenkeel_consumer::{DeadLetterFilter, DeadLetters};
 use evenkeel_ops::Act;
 use evenkeel_outbox::{Filter, MessageStatus, Messages, Status};
 use serde_json::{Value, json};
@@ -10,6 +11,7 @@ use crate::{
     paging::Paging,
     selection::{Matching, Target},
     settings::Settings,
+    terminal::printable,
     users,
 };
 
@@ -61,11 +63,8 @@ fn filter(status: Option<Status>, id: Option<String>, matching: Matching) -> Fil
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     let database = settings.checked_database().await?;
-    let (messages, format, by) = (
-        Messages::new(settings.chosen_shard(&database).await?),
-        settings.format,
-        users::operator(&database).await?,
-    );
+    let shard = settings.chosen_shard(&database).await?;
+    let (messages, format, by) = (Messages::new(&shard), settings.format, users::operator(&database).await?);
     let act = |action, filter: &Filter| Act::on_messages(&by, action, filter.id.as_deref(), filter);
     let (done, applies_to, changed, filter) = match command {
         Command::List { status, matching, paging } => {
@@ -74,7 +73,10 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
             let columns = ["id", "topic", "key", "status", "created_at", "error"];
             return paging.print(format, &columns, |message: &MessageStatus| message.seq, list).await;
         }
-        Command::Show { id } => return show(&messages, &id, format).await,
+        Command::Show { id } => {
+            show(&messages, &id, format).await?;
+            return point_to_dead_letters(&DeadLetters::new(shard), &id).await;
+        }
         Command::Retry(change) => {
             let filter = change.filter()?;
             (
@@ -122,4 +124,17 @@ async fn show(messages: &Messages, id: &str, format: Format) -> Result<()> {
     let record = contents.iter().next().context("retention has just removed the message")?;
     let headers = record.headers.map(|text| serde_json::from_str(text).unwrap_or_else(|_| Value::from(text)));
     format.print_message(&message, json!(headers), record.payload)
+}
+
+/// "Published" would otherwise read as if all were well.
+async fn point_to_dead_letters(letters: &DeadLetters, id: &str) -> Result<()> {
+    let waiting = DeadLetterFilter { states: DeadLetterFilter::WAITING.into(), ..DeadLetterFilter::id(id) };
+    for letter in letters.list(&waiting, None, 100).await? {
+        let note = format!(
+            "the consumer {} has not handled it; see `evenkeel dead-letters show {id}`",
+            letter.consumer
+        );
+        eprintln!("note: {}", printable(&note));
+    }
+    Ok(())
 }

@@ -54,6 +54,7 @@ pub(crate) async fn run(args: Args, settings: Settings) -> Result<()> {
     if settings.is_shard() {
         return Ok(());
     }
-    let text = format!("{database} is up to date: {} applied", count(applied, "migration"));
+    let granted = grant.map(|role| format!(", and {role} has the services' rights")).unwrap_or_default();
+    let text = format!("{database} is up to date: {} applied{granted}", count(applied, "migration"));
     settings.format.print(&json!({ "applied": applied }), text)
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -19,6 +19,11 @@ pub(crate) enum Format {
 }
 
 impl Format {
+    pub(crate) fn without_csv(self) -> Result<Self> {
+        ensure!(self != Self::Csv, "only `diff` and `preview` print CSV: use `--format json`");
+        Ok(self)
+    }
+
     /// Prints a value as JSON, or the text that says the same.
     pub(crate) fn print(self, value: &impl Serialize, text: impl AsRef<str>) -> Result<()> {
         let line = if self == Self::Json { &serde_json::to_string(value)? } else { text.as_ref() };

@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use evenkeel_consumer::{Consumer, Isolation};
 use evenkeel_coordinator::Coordinator;
 use evenkeel_dashboard::Dashboard;
@@ -106,7 +106,7 @@ fn with<B, T>(builder: B, setting: Option<T>, apply: impl FnOnce(B, T) -> B) -> 
 
 impl Settings {
     pub(crate) fn load(global: &Global) -> Result<Self> {
-        ensure!(global.format != Format::Csv, "only `diff` and `preview` print CSV: use `--format json`");
+        let format = global.format.without_csv()?;
         let path = global.config.as_deref().or(Some(Path::new("evenkeel.toml")).filter(|path| path.exists()));
         let given = |flag: &Option<String>| flag.clone().filter(|value| !value.is_empty());
         let flags = [&global.database_url, &global.schema].map(given);
@@ -130,7 +130,7 @@ impl Settings {
             shards = Some(schema.iter().map(Schema::name).try_fold(listed, Shards::in_schema)?);
         }
         let chosen_shard = global.shard.clone();
-        Ok(Self { url, schema, format: global.format, shards, names_database, chosen_shard, file })
+        Ok(Self { url, schema, format, shards, names_database, chosen_shard, file })
     }
 
     /// Whether the database is also listed as a shard.
@@ -242,6 +242,12 @@ impl Settings {
             .consumers
             .iter()
             .flat_map(|(name, section)| section.topics.iter().map(move |topic| (name, topic)))
+    }
+
+    /// The `sql` and `args` of one of the [`consumers`](Self::consumers).
+    pub(crate) fn consumer_sql(&self, name: &str) -> (&str, &[String]) {
+        let section = &self.file.consumers[name];
+        (&section.sql, &section.args)
     }
 
     /// One that is `sharded` is there once for each shard.

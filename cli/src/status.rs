@@ -60,7 +60,10 @@ fn shard(ShardMeasures { status, outbox, leader, .. }: &ShardMeasures) -> Vec<St
 fn job(JobMeasures { name, counts, open, last_run, next_run, .. }: &JobMeasures) -> String {
     let mut facts = vec![last_run.as_ref().map_or_else(
         || "never run".into(),
-        |run| format!("last run {} at {:.0}", run.status, run.started_at),
+        |run| {
+            let period = run.period.as_ref().map(|period| format!(" (of {period})")).unwrap_or_default();
+            format!("last run{period} {} at {:.0}", run.status, run.started_at)
+        },
     )];
     facts.extend(next_run.map(|next| format!("next at {next:.0}")));
     facts.extend(

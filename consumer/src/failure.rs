@@ -3,7 +3,7 @@
 use std::{any::Any, error::Error as StdError, fmt, time::Duration};
 
 use evenkeel_store::{
-    Cause, Error,
+    Cause, Error, explain,
     held::{Fault, Next},
 };
 
@@ -55,19 +55,12 @@ impl Failure {
     }
 
     fn of(error: &(dyn StdError + 'static)) -> Self {
-        let (mut text, mut cause) = (String::new(), None);
-        for error in std::iter::successors(Some(error), |error| (*error).source()) {
-            let ours = error.downcast_ref::<Error>().map(Error::cause);
-            cause = cause.or(ours).or(error.downcast_ref().map(Cause::of));
-            // Many errors already print their source.
-            let part = error.to_string();
-            if !text.contains(&part) {
-                text = if text.is_empty() { part } else { format!("{text}: {part}") };
-            }
-        }
+        let cause = std::iter::successors(Some(error), |error| (*error).source()).find_map(|error| {
+            error.downcast_ref::<Error>().map(Error::cause).or(error.downcast_ref().map(Cause::of))
+        });
         let next = if cause == Some(Cause::Permanent) { Next::Park } else { Next::Retry };
         let blame = if cause == Some(Cause::Contention) { Blame::Contention } else { Blame::Unproven };
-        Self { fault: Fault { error: text, next }, blame }
+        Self { fault: Fault { error: explain(error), next }, blame }
     }
 }
 

@@ -3,8 +3,9 @@
 use std::{borrow::Cow, collections::HashMap, str::FromStr, sync::Arc};
 
 use evenkeel_outbox::wire::json_text;
-use evenkeel_store::{Link, Value, sql};
+use evenkeel_store::{Link, Value, rehearse, sql};
 use serde_json::value::RawValue;
+use tokio::sync::OnceCell;
 
 use crate::{Failure, Received, handler::Route};
 
@@ -94,28 +95,39 @@ fn parse(args: &[String]) -> Result<Vec<Argument>, String> {
     args.iter().map(|arg| arg.parse()).collect()
 }
 
+struct SqlHandler {
+    statement: String,
+    arguments: Vec<Argument>,
+    rehearsed: OnceCell<()>,
+}
+
+impl SqlHandler {
+    async fn handle(&self, message: &Received, mut link: Link<'_>) -> Result<(), Failure> {
+        let mut query = sql(&self.statement).verbatim();
+        for argument in &self.arguments {
+            query = query.bind(Value::Text(argument.value(message)?));
+        }
+        self.rehearsed.get_or_try_init(|| rehearse(&mut link, &self.statement, self.arguments.len())).await?;
+        Ok(query.execute(&mut link).await.map(drop)?)
+    }
+}
+
 pub(crate) fn routes(topics: &[String], statement: &str, args: &[String]) -> Result<Vec<Route>, String> {
     if statement.trim().is_empty() {
         return Err("has no SQL".into());
     }
-    let handler = Arc::new((statement.to_owned(), parse(args)?));
+    let handler = Arc::new(SqlHandler {
+        statement: statement.into(),
+        arguments: parse(args)?,
+        rehearsed: OnceCell::new(),
+    });
     let route = |topic: &String| {
         let handler = handler.clone();
         Route::new(topic, None, false, move |messages, connection| {
-            let handler = handler.clone();
-            Box::pin(async move {
-                let (statement, arguments) = &*handler;
-                let mut query = sql(statement).verbatim();
-                for argument in arguments {
-                    query = query
-                        .bind(Value::Text(argument.value(messages[0]).map_err(|failure| (None, failure))?));
-                }
-                query
-                    .execute(&mut Link::borrowed(connection, None))
-                    .await
-                    .map(drop)
-                    .map_err(|error| (None, error.into()))
-            })
+            let (handler, link) = (handler.clone(), Link::borrowed(connection, None));
+            Box::pin(
+                async move { handler.handle(messages[0], link).await.map_err(|failure| (None, failure)) },
+            )
         })
     };
     Ok(topics.iter().map(route).collect())

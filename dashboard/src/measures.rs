@@ -90,7 +90,7 @@ pub struct JobMeasures {
     pub counts: BTreeMap<&'static str, i64>,
     /// Its open discrepancies.
     pub open: Vec<Sum>,
-    /// Its latest run of a whole period.
+    /// The run that tells how it stands; see [`Desk::last_run`](evenkeel_reconciler::Desk::last_run).
     pub last_run: Option<Run>,
     /// When the latest that succeeded began.
     pub last_success: Option<Timestamp>,
@@ -141,7 +141,7 @@ impl Dashboard {
             jobs.push(JobMeasures {
                 counts: UNSETTLED.into_iter().map(|status| (status, count(status))).collect(),
                 open: Sum::of_tallies(&tallies, |it| it.job == name && it.status == "open"),
-                last_run: desk.whole_runs(&name, 1).await?.pop().map(|run| self.mask.run(run)),
+                last_run: desk.last_run(&name).await?.map(|run| self.mask.run(run)),
                 last_success: desk.last_success(&name).await?,
                 next_run: job.and_then(|job| job.schedule.as_ref()?.after(at, &job.timezone)),
                 name,

@@ -93,7 +93,7 @@ impl Param {
         let (read, expected) = match &self.kind {
             Kind::Text => (
                 (value.is_string() && !text.contains('\0')).then(|| value.clone()),
-                "text without NUL".into(),
+                if value.is_string() { "text without NUL" } else { "a string" }.into(),
             ),
             Kind::Integer => (
                 text.parse::<i64>().ok().filter(|number| *number >= 0).map(Into::into),

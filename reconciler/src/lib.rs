@@ -36,6 +36,7 @@ mod grace;
 mod job;
 mod look;
 mod reconciler;
+mod rehearsal;
 mod retention;
 mod rule;
 mod run;

@@ -3,7 +3,7 @@
 use evenkeel_store::{Error, Result, Value, sql};
 
 use crate::{
-    DiscrepancyStatus as D, Remedy,
+    DiscrepancyStatus as D,
     book::{Book, shelves::bays},
     worker::Worker,
 };
@@ -69,20 +69,5 @@ impl Worker {
             }
         }
         Ok(())
-    }
-
-    /// The databases on which the rules run SQL.
-    pub(crate) fn sql_targets(&self) -> Vec<&evenkeel_store::Database> {
-        let used = |hand| {
-            self.job
-                .compensations
-                .iter()
-                .any(|rule| matches!(rule.remedy, Remedy::Sql { on, .. } if on.is_none_or(|on| on == hand)))
-        };
-        crate::Hand::BOTH
-            .into_iter()
-            .filter(|hand| used(*hand))
-            .filter_map(|hand| self.targets[hand as usize].as_ref())
-            .collect()
     }
 }

@@ -32,8 +32,35 @@ pub enum Error {
     #[error("{0}")]
     Fenced(String),
     /// The database refused a statement.
-    #[error(transparent)]
-    Database(#[from] sqlx::Error),
+    #[error("{}", explain(.0))]
+    Database(sqlx::Error),
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Database(error)
+    }
+}
+
+/// An error with its causes, each said once.
+pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = String::new();
+    for error in std::iter::successors(Some(error), |error| (*error).source()) {
+        // sqlx adds "at line N" for PostgreSQL, which is a line of the server's source and not of the statement.
+        let refusal = error.downcast_ref().and_then(sqlx::Error::as_database_error);
+        let part = refusal.map_or_else(
+            || error.to_string(),
+            |refusal| format!("error returned from database: {}", refusal.message()),
+        );
+        // Many errors already print their source.
+        if !text.contains(refusal.map_or(&*part, |refusal| refusal.message())) {
+            text = if text.is_empty() { part } else { format!("{text}: {part}") };
+        }
+        if refusal.is_some() {
+            break;
+        }
+    }
+    text
 }
 
 /// JSON that evenkeel stored itself, so only an edit by hand gets here.
@@ -56,16 +83,27 @@ impl Error {
         self.to_string() == Self::not_migrated().to_string()
     }
 
+    /// Whether the database refused for want of a right.
+    pub(crate) fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Database(sqlx::Error::Database(refusal)) if forbids(&**refusal))
+    }
+
     /// Explains the two failures of our own SQL that a set-up causes.
     pub(crate) fn of_our_statement(error: sqlx::Error) -> Self {
         let Some(refusal) = error.as_database_error() else { return error.into() };
         let (code, message) = (refusal.code().unwrap_or_default(), refusal.message());
         if matches!(&*code, "42P01" | "42S02") || message.starts_with("no such table") {
             Self::not_migrated()
-        } else if code == "42501" || (code == "42000" && message.contains("denied")) {
+        } else if forbids(refusal) {
             Self::Setup(format!("{message}: run `evenkeel migrate --grant ROLE` as the tables' owner"))
         } else {
             error.into()
         }
     }
+}
+
+fn forbids(refusal: &dyn sqlx::error::DatabaseError) -> bool {
+    refusal
+        .code()
+        .is_some_and(|code| code == "42501" || (code == "42000" && refusal.message().contains("denied")))
 }

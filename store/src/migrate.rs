@@ -38,6 +38,11 @@ impl Database {
                 Err(error) if error.cause() == Cause::Contention && tries < 20 => {
                     tokio::time::sleep(std::time::Duration::from_millis(fastrand::u64(10..200))).await;
                 }
+                Err(error) if error.is_forbidden() => {
+                    return Err(Error::Setup(format!(
+                        "{error}; migrate as a role that may create tables, and name the services' role with `--grant`"
+                    )));
+                }
                 migrated => return migrated,
             }
         }

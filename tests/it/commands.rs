@@ -37,6 +37,10 @@ async fn sql_consumers_run_locally_and_their_dead_letters_are_settled_by_command
         "{metrics}"
     );
 
+    let note = db.command(&format!("messages show {}", ids[2]), "").output().await.unwrap().stderr;
+    assert!(String::from_utf8(note).unwrap().contains("the consumer billing has not handled it"));
+    assert!(db.refusal("dead-letters retry --consumer biling", "").await.contains("no consumer named"));
+
     db.run("ALTER TABLE elsewhere RENAME TO effects").await;
     assert!(
         db.refusal(&format!("dead-letters retry {}", ids[1]), "").await.contains("has not failed itself")

@@ -1,10 +1,10 @@
 //! What handlers are given, and what they can do.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
 
 use evenkeel_consumer::{Consumer, DeadLetterFilter, Failure, Isolation, Json, Local, Received, RetryPolicy};
 use evenkeel_outbox::{Message, Outbox, testing};
-use evenkeel_store::Connection;
+use evenkeel_store::{Connection, Dialect};
 use evenkeel_tests::{Db, Server, until, until_some};
 use serde_json::json;
 use sqlx::Postgres;
@@ -13,6 +13,8 @@ use crate::rig::{Broker, QUICK_RETRIES, Rig, Step, record};
 
 on_every_database!(
     a_drain_waits_for_retried_dead_letters,
+    sql_that_does_not_take_its_arguments_never_runs,
+    mended_retries_share_transactions_and_only_the_culprit_is_charged,
     a_business_key_stands_in_for_the_id,
     handlers_that_deadlock_are_charged_nothing
 );
@@ -176,4 +178,43 @@ async fn a_business_key_stands_in_for_the_id(db: Db) {
     // A discarded message has not used its business key up.
     rig.dead_letters().discard(&Default::default()).await.unwrap();
     rig.db.expect_effects([0, 1, 2, 4, 5, 9]).await;
+}
+
+async fn sql_that_does_not_take_its_arguments_never_runs(db: Db) {
+    let rig = Rig::over(db, Broker::Local).await;
+    let (topics, dialect) = ([rig.topic.name.clone()], rig.db.dialect());
+    let cases = [
+        (dialect.pick("$1, 1", "?, 1", "?, 1"), 0, "takes 1 value, and is given 0"),
+        (dialect.pick("$1, 1", "?, 1", "?, 1"), 2, "takes 1 value, and is given 2"),
+        (dialect.pick("$1 || $2, 1", "concat(?, ?), 1", "$2, 1"), 1, "takes 2 values, and is given 1"),
+    ];
+    for (values, given, cause) in cases {
+        let (statement, args) =
+            (format!("INSERT INTO effects (k, n) VALUES ({values})"), vec!["key".into(); given]);
+        let consumer = Consumer::sql(rig.db.app.clone(), "billing", &topics, &statement, &args).unwrap();
+        rig.enqueue_numbers(0..1, 1).await;
+        rig.relay().drain(&mut Local::new().consumer(consumer).unwrap()).await.unwrap();
+        let error = rig.until_parked(1).await[0].error.clone().unwrap();
+        assert!(error.contains(cause), "{error}");
+        rig.dead_letters().discard(&DeadLetterFilter::default()).await.unwrap();
+    }
+    assert_eq!(rig.db.count("effects").await, 0);
+}
+
+async fn mended_retries_share_transactions_and_only_the_culprit_is_charged(db: Db) {
+    let mut rig = Rig::over(db, Broker::Local).await;
+    rig.db.enqueue((0..600).map(|n| rig.message(&(n % 300).to_string(), n, "give up"))).await;
+    rig.start_with(rig.relay(), rig.consumer().retry(RetryPolicy { max_attempts: 1, ..QUICK_RETRIES }));
+    rig.until_parked(300).await;
+    rig.db.run("CREATE UNIQUE INDEX once ON effects (n); INSERT INTO effects (n) VALUES (250)").await;
+    rig.script.mended.store(true, SeqCst);
+    rig.dead_letters().retry(&DeadLetterFilter::default()).await.unwrap();
+
+    rig.db.expect_effects((0..600).filter(|n| *n != 550)).await;
+    let culprit = &rig.until_parked(1).await[0];
+    assert_eq!((culprit.key.as_deref(), rig.tally.failures()), (Some("250"), 301));
+    assert!(!culprit.error.as_ref().unwrap().contains("at line"), "{culprit:?}");
+    if rig.db.dialect() == Dialect::Postgres {
+        assert!(rig.db.number("SELECT count(DISTINCT xmin::text) FROM effects WHERE n < 300").await < 250);
+    }
 }

@@ -98,6 +98,10 @@ async fn the_granted_role_can_change_no_schema_and_a_role_without_it_is_told_wha
         ] {
             sql(statement).script(&mut db.app.session().await.unwrap()).await.unwrap_err();
         }
+        let refusal = Db::empty(*server).await.refusal("migrate", "").await;
+        assert_eq!(refusal.matches("denied").count(), 1, "{refusal}");
+        assert!(!refusal.contains("at line"), "{refusal}");
+        assert!(db.refusal("migrate", "").await.contains("migrate as a role that may create tables"));
         db.run(&format!("REVOKE SELECT ON evenkeel_leases FROM {}", db.name)).await;
         let error =
             Relay::new(&db.app).run(Local::new(), std::future::pending()).await.unwrap_err().to_string();

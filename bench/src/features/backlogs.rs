@@ -88,7 +88,6 @@ impl Stopwatch<'_> {
     async fn time(&mut self, name: &'static str, work: impl Future<Output = Result<()>>) -> Result<()> {
         let began = Instant::now();
         work.await?;
-        eprintln!("{name}: {:.1?}", began.elapsed());
         self.table.record(name, &vec![("messages/s", self.count as f64 / began.elapsed().as_secs_f64())]);
         Ok(())
     }

@@ -28,7 +28,7 @@ pub(crate) struct Options {
     #[arg(long, default_value_t = 1.0)]
     seconds: f64,
     /// The messages in a backlog; each number is a comparison
-    #[arg(long, default_values = ["100", "50000"], value_delimiter = ',')]
+    #[arg(long, default_values = ["100", "10000"], value_delimiter = ',')]
     messages: Vec<usize>,
     /// How often each feature is measured
     #[arg(long, default_value_t = 3)]

@@ -1,6 +1,6 @@
 //! The summary for people: the sides, the first differences, the counts and the totals.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use evenkeel_compare::{Counts, Decimal, Difference, Found, Hand, Kind, SideSummary, Summary, Total, Value};
 use indicatif::HumanCount;
@@ -14,6 +14,8 @@ const CHARACTERS: usize = 60;
 pub(super) struct Report {
     most: usize,
     first: BTreeMap<Vec<Rank>, Vec<Vec<String>>>,
+    /// The fields in which a difference was only the spelling of a number.
+    respelled: BTreeSet<String>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -26,7 +28,7 @@ enum Rank {
 
 impl Report {
     pub(super) fn new(most: usize) -> Self {
-        Self { most, first: BTreeMap::new() }
+        Self { most, first: BTreeMap::new(), respelled: BTreeSet::new() }
     }
 
     pub(super) fn consider(&mut self, difference: Difference<'_>) {
@@ -37,6 +39,7 @@ impl Report {
         let ranks: Vec<_> = ranks.collect();
         if self.first.len() < self.most || self.first.last_key_value().is_some_and(|(last, _)| ranks < *last)
         {
+            self.respelled.extend(respelled(difference));
             self.first.insert(ranks, describe(difference));
         }
         if self.first.len() > self.most {
@@ -58,10 +61,23 @@ impl Report {
                 HumanCount(more)
             ));
         }
-
+        sections.extend(self.respelled.iter().map(|name| {
+            let name = terminal::printable(name);
+            format!("{name} is compared as text. If it holds numbers, pass --tolerance {name}=0\n")
+        }));
         sections.push(verdict(counts, &summary.totals));
         sections.join("\n")
     }
+}
+
+fn respelled(difference: Difference<'_>) -> Vec<String> {
+    let [Some(left), Some(right)] = Hand::BOTH.map(|hand| difference.row(hand)) else { return Vec::new() };
+    let number = |value: Value<'_>| value.into_text()?.parse::<Decimal>().ok();
+    let same_number = |((name, left), (_, right)): ((&str, _), _)| {
+        (difference.fields().any(|field| field == name) && number(left)? == number(right)?)
+            .then(|| name.to_owned())
+    };
+    left.values().zip(right.values()).filter_map(same_number).collect()
 }
 
 /// The counts and the totals.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use evenkeel_store::{Cause, Database, Dialect, now, sql};
 use jiff::Timestamp;
 
-use super::Findings;
+use super::{Findings, Verdict};
 
 /// Whether the other checks can use it.
 pub(super) async fn reach(database: &Database, findings: &mut Findings) -> bool {
@@ -25,7 +25,8 @@ pub(super) async fn reach(database: &Database, findings: &mut Findings) -> bool 
         Err(error) if error.cause() == Cause::Outage => {
             findings.error("database", error, "start it, or correct its URL")
         }
-        Err(error) => findings.error("database", error, "run `evenkeel migrate`, or name the right database"),
+        // These name their own remedy.
+        Err(error) => findings.add(Verdict::Error, "database", error, None),
     }
     checked.is_ok_and(|lacking| lacking.is_empty())
 }

@@ -5,14 +5,32 @@ use std::time::Duration;
 use anyhow::Result;
 use evenkeel_outbox::{Messages, kafka::Context};
 use evenkeel_reconciler::Reconciler;
-use evenkeel_store::Database;
+use evenkeel_store::{Database, rehearse};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 
 use super::Findings;
 use crate::{output::count, settings::Settings};
 
-pub(super) async fn brokers(settings: &Settings, database: &Database, findings: &mut Findings) -> Result<()> {
-    settings.consumers(database)?;
+pub(super) async fn consumers(
+    settings: &Settings,
+    database: &Database,
+    findings: &mut Findings,
+) -> Result<()> {
+    for consumer in settings.consumers(database)? {
+        let (check, name) = (format!("consumer {}", consumer.group()), consumer.name());
+        let (statement, args) = settings.consumer_sql(name);
+        match async { rehearse(&mut consumer.database().session().await?, statement, args.len()).await }.await
+        {
+            Ok(()) => findings.ok(&check, "its SQL is sound"),
+            Err(error) => {
+                findings.error(&check, error, &format!("check `sql` and `args` under [consumers.{name}]"))
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn brokers(settings: &Settings, findings: &mut Findings) -> Result<()> {
     let Some(kafka) = settings.kafka()? else {
         findings.ok("kafka", "no brokers are named, so delivery is local");
         return Ok(());

@@ -59,7 +59,7 @@ impl Findings {
     /// A check that could not be made is a finding too, and the others go on.
     fn unless_failed(&mut self, check: &str, outcome: Result<()>) {
         if let Err(error) = outcome {
-            self.error(check, format!("{error:#}"), "mend that, and run `evenkeel doctor` again");
+            self.error(check, evenkeel_store::explain(&*error), "mend that, and run `evenkeel doctor` again");
         }
     }
 }
@@ -67,11 +67,13 @@ impl Findings {
 pub(crate) async fn run(settings: Settings) -> Result<ExitCode> {
     let (mut findings, database) = (Findings::default(), settings.database()?);
     let usable = database::reach(&database, &mut findings).await;
-    let outcome = delivery::brokers(&settings, &database, &mut findings).await;
+    let outcome = delivery::brokers(&settings, &mut findings).await;
     findings.unless_failed("kafka", outcome);
     if usable {
         let outcome = database::server(&database, &mut findings).await;
         findings.unless_failed("server", outcome);
+        let outcome = delivery::consumers(&settings, &database, &mut findings).await;
+        findings.unless_failed("consumers", outcome);
         let outcome = delivery::backlogs(&settings, &database, &mut findings).await;
         findings.unless_failed("delivery", outcome);
         let outcome = reconciliation::jobs(&settings, &database, &mut findings).await;

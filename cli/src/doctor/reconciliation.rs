@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use evenkeel_ops::{Role, Users};
-use evenkeel_reconciler::{CompensationFilter, CompensationStatus, Hand, RunStatus};
+use evenkeel_reconciler::{CompensationFilter, CompensationStatus, RunStatus};
 use evenkeel_store::{Database, Dialect};
 
 use super::Findings;
@@ -12,22 +12,20 @@ pub(super) async fn jobs(settings: &Settings, database: &Database, findings: &mu
     let reconciler = settings.reconciler(database)?;
     for (name, job) in reconciler.jobs() {
         let (check, before) = (format!("job {name}"), findings.0.len());
-        for (hand, url) in
-            Hand::BOTH.into_iter().flat_map(|hand| job.feed(hand).databases().map(move |url| (hand, url)))
-        {
-            if let Err(error) = Database::open(url)?.session().await {
-                findings.error(&check, error, &format!("correct `database` under [jobs.{name}.{hand}]"));
-            }
+        for (place, error) in job.rehearse().await {
+            findings.error(&check, format!("{place}: {error}"), &format!("correct it under [jobs.{name}]"));
         }
         let dry_run = format!("try `evenkeel reconcile {name} --dry-run`");
-        match reconciler.desk().whole_runs(name, 1).await?.pop() {
+        match reconciler.desk().last_run(name).await? {
             Some(run) if run.status == RunStatus::Failed => findings.warning(
                 &check,
                 format!("its last run failed: {}", run.error.unwrap_or_default()),
                 &dry_run,
             ),
             None => findings.warning(&check, "it has never run", &dry_run),
-            Some(_) if findings.0.len() == before => findings.ok(&check, "its last run did not fail"),
+            Some(_) if findings.0.len() == before => {
+                findings.ok(&check, "its SQL is sound, and its last run did not fail")
+            }
             Some(_) => {}
         }
     }

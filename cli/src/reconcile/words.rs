@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use evenkeel_reconciler::{
-    Action, Changes, Compensation, Dossier, Evidence, Hand, Outcome, Run, RunStatus, Stake,
+    Action, Changes, Compensation, DiscrepancyStatus, Dossier, Evidence, Hand, Outcome, Run, RunStatus, Stake,
 };
 
 use crate::{
@@ -139,7 +139,12 @@ pub(super) fn outcome(Outcome { run: ran, afterwards, open, waiting, .. }: &Outc
         String::new()
     };
     let left = (ran.id != 0).then(|| format!("{open} open, {waiting} waiting{hint}"));
-    lines([run(ran)].into_iter().chain(afterwards).chain(left))
+    let would_wait = ran.report.preview.iter().any(|change| change.status == DiscrepancyStatus::Waiting);
+    let why = (*waiting > 0 || would_wait).then(|| {
+        "A waiting one may still close by itself. After the job's `grace` it opens, and its rule applies."
+            .into()
+    });
+    lines([run(ran)].into_iter().chain(afterwards).chain(left).chain(why))
 }
 
 /// The sides in columns, with a star on each field that differs.
@@ -181,10 +186,11 @@ pub(super) fn dossier(Dossier { discrepancy: it, compensations, timeline, .. }: 
         ("kind", Some(it.kind.to_string())),
         (
             "status",
-            Some(it.awaits.as_ref().map_or_else(
-                || it.status.to_string(),
-                |period| format!("{} for the run of {period}", it.status),
-            )),
+            Some(match (it.status, &it.awaits) {
+                (status, Some(period)) => format!("{status} for the run of {period}"),
+                (DiscrepancyStatus::Waiting, None) => format!("waiting until {:.0}", it.opens_at),
+                (status, None) => status.to_string(),
+            }),
         ),
         ("at stake", money(&it.stake)),
         ("assignee", it.assignee.clone()),

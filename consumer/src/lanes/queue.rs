@@ -99,12 +99,16 @@ pub(super) struct Queue {
     ready: VecDeque<KeyHash>,
     risky: VecDeque<KeyHash>,
     risky_went_last: bool,
+    /// How many retries in a row have succeeded.
+    streak: usize,
     pub(super) fresh: Load,
     pub(super) held: Load,
 }
 
 impl Queue {
     const BATCH_BYTES: usize = 4 << 20;
+    /// A batch of retries has one place for this many that have succeeded in a row.
+    const STREAK_A_PLACE: usize = 4;
 
     fn load(&mut self, item: &Item) -> &mut Load {
         if item.claimed().is_some() { &mut self.held } else { &mut self.fresh }
@@ -127,14 +131,13 @@ impl Queue {
         }
     }
 
-    /// A batch of up to `size`, with each key's messages together, or one risky message if that much is `allowed`.
+    /// A batch of up to `size`, with each key's messages together, or risky ones if that much is `allowed`.
     pub(super) fn take(&mut self, size: usize, allowed: Risk) -> Option<(Vec<Item>, Risk)> {
         let risk = self.risky.front().and_then(|key| self.keys.get(key)?.front()).map(Item::risk);
         self.risky_went_last =
             risk.is_some_and(|risk| risk <= allowed) && (self.ready.is_empty() || !self.risky_went_last);
         if self.risky_went_last {
-            let item = self.keys.get_mut(&self.risky.pop_front()?)?.pop_front()?;
-            return Some((vec![item], risk?));
+            return Some((self.take_risky(size)?, risk?));
         }
         let (mut batch, mut size, mut bytes) = (Vec::<Item>::new(), size, 0);
         while let Some(items) = self.ready.front().and_then(|key| self.keys.get_mut(key)) {
@@ -157,6 +160,24 @@ impl Queue {
             self.ready.pop_front();
         }
         (!batch.is_empty()).then_some((batch, Risk::None))
+    }
+
+    /// Risky messages run alone. Once many retries in a row have succeeded their cause is mended, and they share.
+    fn take_risky(&mut self, size: usize) -> Option<Vec<Item>> {
+        let first = self.keys.get_mut(&self.risky.pop_front()?)?.pop_front()?;
+        let shares = |item: &Item| item.risk() == Risk::Retry && item.limit == usize::MAX;
+        let size = if shares(&first) { size.min(self.streak / Self::STREAK_A_PLACE) } else { 1 };
+        let (mut bytes, mut batch) = (first.message.size(), vec![first]);
+        while batch.len() < size
+            && bytes < Self::BATCH_BYTES
+            && let Some(items) = self.risky.front().and_then(|key| self.keys.get_mut(key))
+            && let Some(item) = items.pop_front_if(|item| shares(item))
+        {
+            self.risky.pop_front();
+            bytes += item.message.size();
+            batch.push(item);
+        }
+        Some(batch)
     }
 
     /// Whether every key that could run at once is in a lane.
@@ -182,6 +203,10 @@ impl Queue {
 
     /// Takes a batch back: the messages that are `done`, and those to be tried `again`, ahead of their keys' others.
     pub(super) fn settle(&mut self, done: Vec<Item>, again: Vec<Item>) {
+        self.streak += done.iter().filter(|item| item.risk() == Risk::Retry).count();
+        if again.iter().any(|item| item.claimed().is_some_and(|claimed| claimed.failed_before)) {
+            self.streak = 0;
+        }
         let mut keys: Vec<_> = done.iter().chain(&again).map(|item| item.key).collect();
         keys.dedup();
         // Only the key at which a batch was cut can be in both.

@@ -162,7 +162,7 @@ impl Resource {
             }
             _ => match self.prepared().await {
                 Err(Error::Database(error)) if Cause::of(&error) != Cause::Outage => (
-                    format!("its prepared transactions cannot be listed: {error}"),
+                    "its user may not list prepared transactions".into(),
                     "GRANT XA_RECOVER_ADMIN ON *.* to its user",
                 ),
                 listed => return listed.map(|_| Readiness::Ready),

@@ -76,15 +76,15 @@ pub(crate) fn router() -> Router<Dashboard> {
 async fn bearer(dashboard: &Dashboard, headers: &HeaderMap) -> Result<User, Refusal> {
     let credentials =
         headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let unknown = || {
-        Refusal::new(
-            StatusCode::UNAUTHORIZED,
-            "send `Authorization: Bearer TOKEN`, with a token from `evenkeel users token NAME`",
-        )
-    };
+    let refusal = |message| Refusal::new(StatusCode::UNAUTHORIZED, message);
     let (_, token) =
-        credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(unknown)?;
-    dashboard.tokens.ask(token.into()).await?.ok_or_else(unknown)
+        credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(|| {
+            refusal("send `Authorization: Bearer TOKEN`, with a token from `evenkeel users token NAME`")
+        })?;
+    let user = dashboard.tokens.ask(token.into()).await?;
+    user.ok_or_else(|| {
+        refusal("this is nobody's token, or it was revoked; `evenkeel users token NAME` makes one")
+    })
 }
 
 async fn answer(

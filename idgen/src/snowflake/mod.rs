@@ -56,11 +56,20 @@ impl Space {
         Self { lease: term.clamp(Duration::from_secs(1), Duration::from_secs(86_400)), ..self }
     }
 
-    /// The layout that its ids have, or would have, for decoding them.
-    pub async fn current_layout(&self) -> Result<Layout> {
+    async fn stored_layout(&self) -> Result<Option<String>> {
         check_name("space", &self.name)?;
         let stored = sql("SELECT layout FROM evenkeel_id_spaces WHERE name = $1").bind(&self.name);
-        let Some(stored) = stored.column::<String>(&mut self.database.session().await?).await?.pop() else {
+        Ok(stored.column(&mut self.database.session().await?).await?.pop())
+    }
+
+    /// Whether it has ever had a generator.
+    pub async fn exists(&self) -> Result<bool> {
+        Ok(self.stored_layout().await?.is_some())
+    }
+
+    /// The layout that its ids have, or would have, for decoding them.
+    pub async fn current_layout(&self) -> Result<Layout> {
+        let Some(stored) = self.stored_layout().await? else {
             return Ok(self.layout.unwrap_or_default());
         };
         let refusal =

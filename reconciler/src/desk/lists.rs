@@ -6,7 +6,8 @@ use serde::Serialize;
 
 use super::Desk;
 use crate::{
-    Compensation, Discrepancy, Event, Evidence, Happened, Json, Run, Stamp, Tally, book::rows, run::Basis,
+    Compensation, Discrepancy, Event, Evidence, Happened, Json, Run, RunStatus, Stamp, Tally, book::rows,
+    run::Basis,
 };
 
 /// All that is known of a discrepancy.
@@ -96,6 +97,20 @@ impl Desk {
             .and("job = ?", Some(job))
             .push(&format!("AND record_key IS NULL ORDER BY id DESC LIMIT {limit}"));
         Run::read(page, &mut self.database.session().await?).await
+    }
+
+    /// The run that tells how a job stands: its latest of a whole period. One that is running or waits for its bill
+    /// has shown nothing yet, so it does not hide a failure or a tripped breaker.
+    pub async fn last_run(&self, job: &str) -> Result<Option<Run>> {
+        let latest = self.whole_runs(job, 1).await?.pop();
+        if latest.as_ref().is_none_or(|run| matches!(run.status, RunStatus::Succeeded | RunStatus::Failed)) {
+            return Ok(latest);
+        }
+        let ended = Run::select()
+            .and("job = ?", Some(job))
+            .push("AND record_key IS NULL AND status IN ('succeeded', 'failed') ORDER BY id DESC LIMIT 1");
+        let ended = Run::read(ended, &mut self.database.session().await?).await?.pop();
+        Ok(ended.filter(|run| run.status == RunStatus::Failed || run.report.breaker.is_some()).or(latest))
     }
 
     /// When a job's latest successful run of a whole period began.

@@ -12,10 +12,10 @@
 use std::time::Duration;
 
 use evenkeel_compare::Hand;
-use evenkeel_store::{Database, Dialect, Error, Item, Result, Session, Tx, sql};
+use evenkeel_store::{Database, Dialect, Error, Item, Result, Session, Tx, rehearse, sql};
 
 use super::{Attempted, last_look::LastLook};
-use crate::{Action, case::Case, worker::Worker};
+use crate::{Action, Remedy, case::Case, worker::Worker};
 
 async fn begin<'s>(session: &'s mut Session, target: &Database) -> Result<Tx<'s>> {
     let begin =
@@ -38,6 +38,21 @@ async fn guard(tx: &mut Tx<'_>, target: &Database, key: &str) -> Result<bool> {
 }
 
 impl Worker {
+    /// The databases on which the rules run SQL.
+    pub(crate) fn sql_targets(&self) -> Vec<&Database> {
+        let used = |hand| {
+            self.job
+                .compensations
+                .iter()
+                .any(|rule| matches!(rule.remedy, Remedy::Sql { on, .. } if on.is_none_or(|on| on == hand)))
+        };
+        Hand::BOTH
+            .into_iter()
+            .filter(|hand| used(*hand))
+            .filter_map(|hand| self.targets[hand as usize].as_ref())
+            .collect()
+    }
+
     fn target(&self, on: Hand) -> Result<&Database> {
         self.targets[on as usize]
             .as_ref()
@@ -80,6 +95,7 @@ impl Worker {
             if !guard(&mut tx, target, key).await? {
                 return tx.rollback().await.map(|()| Attempted::Done);
             }
+            rehearse(&mut tx, &statement, args.len()).await?;
             let statement = args
                 .into_iter()
                 .fold(sql(statement).verbatim().patient(), |statement, (_, value)| statement.bind(value));

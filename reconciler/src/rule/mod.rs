@@ -11,6 +11,7 @@ pub use approvals::{Approvals, Limit, Tier};
 use evenkeel_compare::{Condition, Hand, Kind};
 use evenkeel_store::{Result, RetryPolicy};
 pub(crate) use facts::Facts;
+pub(crate) use remedy::target;
 pub use remedy::{Call, Publication, Remedy, Repair};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};

@@ -162,7 +162,7 @@ impl Remedy {
     }
 }
 
-fn target(on: Option<Hand>, job: &Job) -> Result<(Hand, &DatabaseUrl)> {
+pub(crate) fn target(on: Option<Hand>, job: &Job) -> Result<(Hand, &DatabaseUrl)> {
     let hands = Hand::BOTH.into_iter().filter(|hand| on.is_none_or(|on| on == *hand));
     match hands.filter_map(|hand| Some((hand, job.feed(hand).database()?))).collect::<Vec<_>>()[..] {
         [only] => Ok(only),

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 
 use super::{Change, spool::Entry};
 use crate::{
-    Discrepancy, DiscrepancyStatus as D, Evidence, Job, Json, Key, Stake,
+    Compensation, Discrepancy, DiscrepancyStatus as D, Evidence, Job, Json, Key, Stake,
     book::{Book, rows},
     case::{Case, Finding, Look},
     job::Drift,
@@ -73,7 +73,7 @@ impl Merge<'_> {
         let (mut earlier, job, now) = (std::mem::take(&mut self.unsaved), book.job, book.now);
         let ((), cases) = try_join(book.save(&mut earlier), self.decide(stored, entries, job, now)).await?;
         if self.dry_run {
-            cases.iter().for_each(|case| self.foresee(book, case));
+            cases.into_iter().try_for_each(|case| self.foresee(book, case))?;
         } else {
             self.unsaved = cases;
         }
@@ -205,26 +205,32 @@ impl Merge<'_> {
         Ok(complete)
     }
 
-    fn foresee(&mut self, book: &mut Book<'_>, case: &Case) {
-        book.count(case);
-        let Discrepancy { key, kind, status, stake, version, .. } = &case.discrepancy;
-        let new = case.active().filter(|it| it.id == 0);
+    fn foresee(&mut self, book: &mut Book<'_>, mut case: Case) -> Result<()> {
+        book.count(&case);
+        let Discrepancy { status, version, .. } = case.discrepancy;
+        let is_new = |it: &&Compensation| it.id == 0;
         let same = case
             .stored
             .as_ref()
-            .is_some_and(|stored| (stored.0.status, stored.0.version) == (*status, *version));
-        if self.preview.len() < PREVIEW && (!same || new.is_some()) {
-            let (rule, action, needed) =
-                (new.map(|it| it.rule.clone()), new.map(|it| it.action.clone()), new.map(|it| it.needed));
-            self.preview.push(Change {
-                key: key.clone(),
-                kind: *kind,
-                status: *status,
-                stake: stake.clone(),
-                rule,
-                action,
-                needed,
-            });
+            .is_some_and(|stored| (stored.0.status, stored.0.version) == (status, version));
+        if self.preview.len() >= PREVIEW || (same && case.active().filter(is_new).is_none()) {
+            return Ok(());
         }
+        // With a grace period, no dry run would show a rule otherwise.
+        if status == D::Waiting {
+            case.discrepancy.status = D::Open;
+            look::follow_rules(self.job, self.layout, &mut case, self.hold.as_deref())?;
+        }
+        let (Discrepancy { key, kind, stake, .. }, new) = (&case.discrepancy, case.active().filter(is_new));
+        self.preview.push(Change {
+            key: key.clone(),
+            kind: *kind,
+            status,
+            stake: stake.clone(),
+            rule: new.map(|it| it.rule.clone()),
+            action: new.map(|it| it.action.clone()),
+            needed: new.map(|it| it.needed),
+        });
+        Ok(())
     }
 }

@@ -106,7 +106,7 @@ pub struct Change {
     /// The money in doubt.
     #[serde(flatten)]
     pub stake: Stake,
-    /// The rule that would apply.
+    /// The rule that would apply, to a waiting one once it opens.
     pub rule: Option<String>,
     /// What that would do.
     pub action: Option<Json<Action>>,

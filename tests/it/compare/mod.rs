@@ -189,3 +189,14 @@ async fn preview_prints_flat_rows_with_a_presets_columns() {
     });
     assert_eq!((ran.status, ran.json()), (0, vec![row]));
 }
+
+#[tokio::test]
+async fn numbers_that_differ_only_as_text_come_with_the_flag_that_makes_them_equal() {
+    let desk = Desk::with(&[
+        ("a.csv", "id,fee,name\n1,10.50,x\n"),
+        ("b.jsonl", r#"{"id":1,"fee":10.5,"name":"x"}"#),
+    ]);
+    let as_text = desk.run("diff a.csv b.jsonl --key id").await;
+    assert!(as_text.status == 1 && as_text.out.contains("pass --tolerance fee=0\n"), "{as_text:?}");
+    assert_eq!(desk.run("diff a.csv b.jsonl --key id --tolerance fee=0").await.status, 0);
+}

@@ -96,6 +96,21 @@ async fn doctor_names_each_fault_with_its_remedy(db: Db) {
         "{said}"
     );
 
+    let sound = format!("{config}\n{}", db.consumer_section("billing", "orders"));
+    assert_eq!(doctor(&sound).await.0, 0);
+    for (right, wrong, place, cause) in [
+        ("INTO effects", "INTO efects", "consumer billing", "efects"),
+        ("'key', 'payload.n'", "'key'", "consumer billing", "takes 2 values, and is given 1"),
+        ("'key', 'payload.n'", "'kye', 'payload.n'", "consumers", "unknown argument"),
+        ("FROM payments", "FROM paymnets", "job payments: the left side", "paymnets"),
+        (", 'period.end'", "", "job payments: the left side", "takes 2 values, and is given 1"),
+        ("SET amount", "SET amont", "job payments: the rule", "amont"),
+    ] {
+        let (status, said) = doctor(&sound.replace(right, wrong)).await;
+        let names_it = |line: &str| line.starts_with(&format!("ERROR   {place}")) && line.contains(cause);
+        assert!(status == 2 && said.lines().any(names_it), "{wrong}: {said}");
+    }
+
     if let Some(role) = db.role() {
         db.run(&format!("REVOKE DELETE ON evenkeel_due FROM {role}")).await;
         let (status, said) = doctor("").await;

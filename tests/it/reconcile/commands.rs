@@ -83,3 +83,46 @@ async fn cron_finds_a_person_approves_and_the_next_command_repairs() {
     let typo = db.refusal("reconcile payments", &config.replace("grace", "graec")).await;
     assert!(typo.contains("did you mean `grace`"), "{typo}");
 }
+
+#[tokio::test]
+async fn a_wait_is_explained_and_hides_neither_the_rule_nor_a_failure() {
+    let shop = Merchant::on(Server::Sqlite).await;
+    let (db, config) = (&shop.db, shop.config("grace = '1h'", CORRECT));
+    let said = async |line: &str| {
+        String::from_utf8(db.command(line, &config).output().await.unwrap().stdout).unwrap()
+    };
+    shop.set_amount(101, "11.00").await;
+    let day = format!("reconcile payments --date {}", DAYS[0]);
+    let foreseen = said(&format!("{day} --dry-run")).await;
+    assert!(["waiting", "1 approval", "`grace`"].iter().all(|it| foreseen.contains(it)), "{foreseen}");
+    assert!(said(&day).await.contains("`grace`") && shop.compensations().await.is_empty());
+    assert!(
+        said(&format!("discrepancies show {}", shop.discrepancy(101).await.id))
+            .await
+            .contains("waiting until 2")
+    );
+
+    said("reconcile payments --date 2026-01-01").await;
+    said("reconcile payments").await;
+    assert_eq!(db.json("runs list --limit 1").await[0]["status"], "waiting");
+    assert!(said("status").await.contains("last run (of 2026-01-01) failed"));
+}
+
+on_every_database!(sql_that_does_not_take_its_arguments_neither_reads_nor_repairs);
+
+async fn sql_that_does_not_take_its_arguments_neither_reads_nor_repairs(db: Db) {
+    let shop = Merchant::new(db).await;
+    shop.set_amount(101, "11.00").await;
+    let day = format!("reconcile payments --date {}", DAYS[0]);
+    let refusal = shop.db.refusal(&day, &shop.config("", "").replace(", 'period.end'", "")).await;
+    assert!(refusal.contains("takes 2 values, and is given 1"), "{refusal}");
+
+    let rule = "[[rule]]\nname = 'short'\nwhen = 'mismatch'\napprovals = 0\nargs = ['key.id']\n\
+                sql = 'UPDATE payments SET amount = 1 WHERE id = $1::bigint AND $2::text IS NULL'";
+    shop.reconciler("", rule).reconcile("payments", Scope::date(DAYS[0])).await.unwrap();
+    let error = shop.compensation(101).await.error.unwrap();
+    assert!(
+        error.contains("takes 2 values, and is given 1") && shop.has_amount(101, "11.00").await,
+        "{error}"
+    );
+}

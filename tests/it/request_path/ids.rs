@@ -53,7 +53,8 @@ async fn eight_processes_repeat_no_id_through_kills_a_pause_and_clock_steps(db: 
     let mut ninth = start(&outputs[8]);
     outputs[8].until_more(50, "ids").await;
     processes[0].signal("CONT");
-    all_issue(&outputs[1..2]).await;
+    // Nine now want eight numbers, and a busy machine may leave any of them without one.
+    outputs[0].until_more(5, "").await;
     ninth.kill().await;
 
     for (step, victims) in [(-2, 1..4), (0, 4..7)] {
@@ -238,6 +239,8 @@ async fn the_command_prints_each_kind_and_leaves_no_lease_behind() {
     let ids: Vec<Id> =
         print("id snowflake --business 3 -n 50000").await.iter().map(|id| id.parse().unwrap()).collect();
     assert!(ids.len() == 50_000 && ids.is_sorted_by(|a, b| a < b));
+    assert!(db.refusal("id snowflake --space trdes --decode 1", "").await.contains("no space named"));
+    assert!(db.command("id ulid", "[alerts]\nwebhook = '${UNSET}'").output().await.unwrap().status.success());
     assert_eq!(db.json(&format!("id snowflake --decode {}", ids[0])).await[0]["business"], 3);
     assert!(db.refusal("id snowflake --business 99", "").await.contains("does not fit"));
     assert_eq!(db.count("evenkeel_leases WHERE expires_at > now()").await, 0);

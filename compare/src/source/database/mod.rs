@@ -82,19 +82,29 @@ impl Database {
     }
 
     async fn read_all(&self, request: &Request, sink: &mut dyn Sink) -> Result<()> {
-        for (member, snapshot) in self.members.iter().zip(self.snapshots(request).await?) {
+        for (member, mut snapshot) in self.members.iter().zip(self.snapshots(request).await?) {
             let relation = match self.lookup.as_ref().zip(request.key()) {
                 Some((lookup, key)) => {
                     &Relation::query(&member.url, lookup, key.iter().map(|(_, text)| text.clone()).collect())
                 }
                 None => &member.relation,
             };
-            snapshot
-                .read(relation, request, sink)
-                .await
-                .map_err(|failure| failure.explain(&relation.name))?;
+            let read = async {
+                snapshot.rehearse(relation).await?;
+                snapshot.read(relation, request, sink).await
+            };
+            read.await.map_err(|failure| failure.explain(&relation.name))?;
         }
         Ok(())
+    }
+}
+
+impl Settings {
+    /// The statement that reads all of its table or query, if it has one.
+    pub fn statement(&self) -> Option<String> {
+        let url = self.databases().next()?;
+        let table = self.table.as_ref().map(|table| Relation::table(url, table));
+        Some(table.or_else(|| Some(Relation::query(url, self.query.as_ref()?, Vec::new())))?.everything())
     }
 }
 

@@ -1,7 +1,7 @@
 //! Opening the snapshots: on a replica only once it has caught up, and on shards only such as fit together.
 
 use evenkeel_store::{
-    Connection, DatabaseUrl, Dialect, Executor, Heartbeat, Holding, Link, Schema, Settling, sql,
+    Connection, DatabaseUrl, Dialect, Executor, Heartbeat, Holding, Link, Schema, Settling, rehearse, sql,
 };
 use futures_util::future::try_join_all;
 
@@ -50,6 +50,18 @@ snapshot!(
 );
 
 impl Snapshot {
+    /// Refuses a query that does not take exactly its arguments.
+    pub(super) async fn rehearse(&mut self, relation: &Relation) -> Result<(), Failure> {
+        if !relation.path.is_empty() {
+            return Ok(());
+        }
+        let link = &mut Link::borrowed(self.parts().0, None);
+        rehearse(link, &relation.everything(), relation.args.len()).await.map_err(|error| match error {
+            evenkeel_store::Error::Database(error) => error.into(),
+            error => invalid!("cannot read {}: {error}", relation.name).into(),
+        })
+    }
+
     /// Begins, or begins `again`. On a shard it returns the buckets as the snapshot has them.
     async fn begin(&mut self, source: &Database, again: bool) -> evenkeel_store::Result<Vec<Holding>> {
         let (connection, begin) = self.parts();
