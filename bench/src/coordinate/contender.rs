@@ -66,7 +66,7 @@ impl Contender {
 
     pub(super) async fn start(&self, url: &str, participants: &str) -> Result<Running> {
         let (scratch, port, database) =
-            (Scratch::new("coordinator")?, Port::claim()?, Database::open(&url.parse()?)?);
+            (Scratch::new("coordinator")?, Port::claim()?, Database::create(&url.parse()?)?);
         let (mut program, path, token) = match self {
             Self::Evenkeel => {
                 database.migrate(None).await?;

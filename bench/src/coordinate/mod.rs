@@ -115,7 +115,7 @@ async fn sagas(server: &Server, contender: &Contender, clients: usize, seconds: 
 /// No step of the backlog has been done, which is the most work that a crash can leave.
 async fn resume(server: &Server, backlog: usize) -> Result<Figures> {
     let (participants, url) = (Participants::start().await?, contender::fresh_database(server).await?);
-    let database = evenkeel_store::Database::open(&url.parse()?)?;
+    let database = evenkeel_store::Database::create(&url.parse()?)?;
     database.migrate(None).await?;
     let idle = Coordinator::new(database, "serve")?.allow(&participants.url)?;
     let payload = serde_json::value::RawValue::from_string(PAYLOAD.into())?;

@@ -5,7 +5,7 @@ use std::{
     collections::{HashMap, HashSet},
 };
 
-use super::{Fault, HeldKeys, KeyHash, Next, State};
+use super::{Fault, HeldKeys, KeyHash, Next, State, by_key};
 use crate::{Error, Executor, Records, Result, Row, Session, Sql, Tx, Value, sql};
 
 const MAX_KEYS: usize = 500;
@@ -197,8 +197,7 @@ async fn in_state(tx: &mut Tx<'_>, keys: &HashSet<KeyHash>, state: State) -> Res
     if keys.is_empty() {
         return Ok(Vec::new());
     }
-    // Any other index would read every message in that state.
-    let by_key = tx.dialect().pick("", "FORCE INDEX (by_key)", "INDEXED BY evenkeel_held_by_key");
+    let by_key = by_key(tx);
     sql(format!(
         "SELECT place, key_hash, size FROM evenkeel_held {by_key} WHERE key_hash = ANY($1) AND state = $2
          ORDER BY key_hash, state, place LIMIT {MAX_MESSAGES}"
@@ -213,11 +212,12 @@ async fn forget_empty(tx: &mut Tx<'_>, keys: Vec<KeyHash>) -> Result<()> {
     if keys.is_empty() {
         return Ok(());
     }
+    let by_key = by_key(tx);
     // A scalar subquery, so that no planner turns it into a join over all held messages.
-    sql("DELETE FROM evenkeel_held_keys WHERE key_hash = ANY($1) AND (
-             SELECT 1 FROM evenkeel_held h
+    sql(format!("DELETE FROM evenkeel_held_keys WHERE key_hash = ANY($1) AND (
+             SELECT 1 FROM evenkeel_held h {by_key}
              WHERE h.key_hash = evenkeel_held_keys.key_hash AND h.state IN ('held', 'retrying', 'parked') LIMIT 1
-         ) IS NULL")
+         ) IS NULL"))
     .bind(Value::list(keys))
     .execute(tx)
     .await

@@ -270,6 +270,11 @@ impl HeldKeys {
     }
 }
 
+/// For queries of `evenkeel_held` by key and state. Planners may prefer the index of states, which reads all in one.
+fn by_key(tx: &mut Tx<'_>) -> &'static str {
+    tx.dialect().pick("", "FORCE INDEX (by_key)", "INDEXED BY evenkeel_held_by_key")
+}
+
 /// An error is also what people select messages by. A form would change its line ends, and leave out an empty one.
 fn as_filter(error: &str) -> String {
     if error.is_empty() { "no reason was given".into() } else { error.replace(['\r', '\n'], " ") }

@@ -3,7 +3,7 @@
 //! On the way they are *detached*: their `side` is one that no relay, consumer or person looks at, and all else about
 //! them stays. They arrive with places below all others, so they run before what the new shard holds of their keys.
 
-use super::{Side, copies_under, read};
+use super::{Side, by_key, copies_under, read};
 use crate::{Bucket, Insert, Record, Result, Row, Session, Sql, Tx, Value, sql};
 
 const PAGE_ROWS: usize = 1000;
@@ -122,7 +122,8 @@ impl Transfer<'_> {
     /// relay has held for their arrival.
     pub async fn attach(&self, tx: &mut Tx<'_>) -> Result<u64> {
         let sides = if self.side == Side::Relay { "$2, $3" } else { "$3" };
-        let of_key = "FROM evenkeel_held h WHERE h.key_hash = evenkeel_held_keys.key_hash";
+        let of_key =
+            format!("FROM evenkeel_held h {} WHERE h.key_hash = evenkeel_held_keys.key_hash", by_key(tx));
         let wake = format!(
             "UPDATE evenkeel_held_keys
              SET side = $2, due_at = CASE WHEN (SELECT 1 {of_key} AND h.state = 'parked' LIMIT 1) IS NULL
