@@ -1,6 +1,6 @@
 //! Looking messages up, and deciding about those that wait.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use evenkeel_store::{
     Database, Executor, Records, Result,
@@ -65,8 +65,24 @@ impl Messages {
         }
         let lowest = if before.is_none() { filter.lowest_seq(&mut session).await? } else { 0 };
         let mut tx = session.snapshot().await?;
+        let lowest = lowest.max(Self::filled_from(filter, before, limit, &mut tx).await?);
         let page = Self::page(filter, Some(lowest).filter(|seq| *seq > 0), before, limit, &mut tx).await?;
         tx.rollback().await.map(|()| page)
+    }
+
+    /// The `seq` from which on the set-aside messages alone fill a page, or 0. Without this bound, the search of the log
+    /// would pass over every one of them.
+    async fn filled_from(
+        filter: &Filter,
+        before: Option<i64>,
+        limit: usize,
+        on: &mut impl Executor,
+    ) -> Result<i64> {
+        let both = filter.set_aside().filter(|_| filter.in_log("seq", on.dialect()).is_some());
+        let Some(selection) = both else { return Ok(0) };
+        let seqs: BTreeSet<_> =
+            selection.list(on, before, limit).await?.iter().filter_map(|entry| entry.seq).collect();
+        Ok(seqs.first().copied().filter(|_| seqs.len() == limit).unwrap_or(0))
     }
 
     async fn page(

@@ -2,8 +2,8 @@
 
 use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
-use evenkeel_consumer::{DeadLetterFilter, Local, RetryPolicy, State};
-use evenkeel_outbox::{Filter, Message, Status};
+use evenkeel_consumer::{Consumer, DeadLetterFilter, Local, RetryPolicy, State};
+use evenkeel_outbox::{Filter, Message, Relay, Status};
 use evenkeel_tests::{Db, Server, until};
 
 use crate::rig::{Broker, QUICK_RETRIES, Rig};
@@ -15,6 +15,7 @@ on_every_database!(
     seeded_failures_and_decisions_never_reorder_or_lose,
     a_transaction_that_a_handler_breaks_commits_nothing,
     a_statement_that_never_ends_is_stopped_and_charged,
+    pages_and_decisions_miss_nothing_however_dense_the_failures_are,
 );
 
 async fn every_kind_of_failure_is_parked_with_its_cause_and_released_in_order(mut rig: Rig) {
@@ -225,4 +226,34 @@ async fn a_commit_that_fails_is_bisected_to_its_culprit() {
     rig.db.expect_effects(0..500).await;
     until("only its attempts were counted", async || rig.tally.failures() == 3).await;
     assert_eq!(rig.dead_letters().counts().await.unwrap(), [(rig.topic.name.clone(), State::Parked, 1)]);
+}
+
+async fn pages_and_decisions_miss_nothing_however_dense_the_failures_are(db: Db) {
+    let mut random = fastrand::Rng::with_seed(11);
+    let failing: Vec<_> = (0..2400).map(|n| random.u8(..100) < [100, 3, 60, 97][n / 100 % 4]).collect();
+    let topic = |n: usize| if !failing[n] { "orders" } else { ["lost", "gone"][n / 800 % 2] };
+    let ids = db.enqueue((0..failing.len()).map(|n| Message::bytes(topic(n), "").key(n))).await;
+    let consumer = Consumer::sql(db.app.clone(), "billing", &["orders".into()], "SELECT 1", &[]).unwrap();
+    let relay = Relay::new(&db.app).retry(RetryPolicy { max_attempts: 1, ..QUICK_RETRIES });
+    relay.drain(&mut Local::new().consumer(consumer).unwrap()).await.unwrap();
+
+    let listed = async |filter: Filter| {
+        let (mut all, mut before) = (Vec::new(), None);
+        loop {
+            let page = db.messages().list(&filter, before, 23).await.unwrap();
+            all.extend(page.iter().map(|message| message.id.to_string()));
+            let Some(last) = page.get(22) else { return all };
+            before = Some(last.seq);
+        }
+    };
+    let expected = |wanted: &dyn Fn(usize) -> bool| {
+        Vec::from_iter((0..ids.len()).rev().filter(|n| wanted(*n)).map(|n| ids[n].to_string()))
+    };
+    assert_eq!(listed(Filter::default()).await, expected(&|_| true));
+    assert_eq!(listed(Filter::status(Status::Failed)).await, expected(&|n| failing[n]));
+    let (lost, filter) =
+        (expected(&|n| topic(n) == "lost"), Filter { topic: Some("lost".into()), ..Filter::default() });
+    assert_eq!(db.messages().discard(&filter.failed_by_default()).await.unwrap(), lost.len() as u64);
+    assert!(lost.len() > 1000 && listed(Filter::status(Status::Discarded)).await == lost);
+    assert_eq!(listed(Filter::status(Status::Failed)).await, expected(&|n| topic(n) == "gone"));
 }

@@ -9,6 +9,8 @@ use super::Side;
 use crate::{Cause, Database, Error, Executor, Result, Row, Sql, Tx, Value, named, sql};
 
 const PAGE: usize = 1000;
+/// A list first looks among this many times as many rows as it shows.
+const LOOK_AHEAD: usize = 4;
 /// A decision waits this long for a running attempt, which a handler's default time limit bounds.
 const WAIT_FOR_ATTEMPT: Duration = Duration::from_secs(25);
 
@@ -137,7 +139,11 @@ impl<'a> Selection<'a> {
     }
 
     fn select(&self, columns: &str) -> Sql<'a> {
-        sql(format!("SELECT {columns} FROM evenkeel_held WHERE side = $1 AND state = ANY($2)"))
+        self.select_from(columns, "evenkeel_held")
+    }
+
+    fn select_from(&self, columns: &str, rows: &str) -> Sql<'a> {
+        sql(format!("SELECT {columns} FROM {rows} WHERE side = $1 AND state = ANY($2)"))
             .bind(self.side.name())
             .bind(Value::list(self.states.iter().map(|state| state.name())))
             .and("owner = ?", self.owner)
@@ -160,8 +166,21 @@ impl<'a> Selection<'a> {
         let columns =
             "place, log_seq, owner, id, topic, message_key, event_type, state, attempts, error, history,
                        created_at, due_at";
-        let page = self.select(columns).and(&format!("{order} < ?"), before);
-        page.push(&format!("ORDER BY {order} DESC LIMIT {limit}")).rows(on).await?.iter().map(entry).collect()
+        let earlier = before.map_or("TRUE".into(), |before| format!("{order} < {before}"));
+        let newest = |limit| format!("{earlier} ORDER BY {order} DESC LIMIT {limit}");
+        // The index of states has them in another order. Where they are many, the newest rows fill a page at once.
+        let recent = format!(
+            "(SELECT {columns}, side FROM evenkeel_held WHERE {}) recent",
+            newest(limit.min(1 << 20) * LOOK_AHEAD)
+        );
+        let mut page = Vec::new();
+        for rows in self.id.is_none().then_some(&*recent).into_iter().chain(["evenkeel_held"]) {
+            page = self.select_from(columns, rows).push("AND").push(&newest(limit)).rows(on).await?;
+            if page.len() == limit {
+                break;
+            }
+        }
+        page.iter().map(entry).collect()
     }
 
     /// How many there are, by owner and state.
@@ -188,17 +207,23 @@ impl<'a> Selection<'a> {
         let mut session = database.session().await?;
         // Newest first: a discard then never frees followers that it is about to discard,
         // and what fails anew because of this decision is not swept up by it.
-        let (mut before, mut changed) = (i64::MAX, 0);
+        let (all, mut chosen) = (self.select("place, key_hash").push("ORDER BY place DESC"), Vec::new());
+        // In one reading, since no index has them in this order.
+        all.patient()
+            .for_each(&mut session, |row| {
+                chosen.push((row.get(0)?, row.get(1)?));
+                Ok(())
+            })
+            .await?;
+        let (mut pages, mut changed) = (chosen.chunks(PAGE).peekable(), 0);
         let mut waiting_since = Instant::now();
-        loop {
-            let page = self.select("place, key_hash").and("place < ?", Some(before));
-            let rows = page.push(&format!("ORDER BY place DESC LIMIT {PAGE}")).rows(&mut session).await?;
-            let Some(last) = rows.last() else { return Ok(changed) };
+        while let Some(page) = pages.peek() {
             let mut tx = session.begin().await?;
-            match self.decide_page(&mut tx, &rows, decision).await {
+            match self.decide_page(&mut tx, page, decision).await {
                 Ok(Some(count)) => {
                     tx.commit().await?;
-                    (before, changed, waiting_since) = (last.get(0)?, changed + count, Instant::now());
+                    pages.next();
+                    (changed, waiting_since) = (changed + count, Instant::now());
                     continue;
                 }
                 Err(error) if error.cause() != Cause::Contention => return Err(error),
@@ -212,24 +237,36 @@ impl<'a> Selection<'a> {
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
+        Ok(changed)
     }
 
     /// `None` if one of the keys is claimed.
-    async fn decide_page(&self, tx: &mut Tx<'_>, rows: &[Row], decision: Decision) -> Result<Option<u64>> {
-        let keys = Value::list(rows.iter().map(|row| row.get::<Option<i64>>(1)).collect::<Result<Vec<_>>>()?);
-        let places = Value::list(rows.iter().map(|row| row.get::<i64>(0)).collect::<Result<Vec<_>>>()?);
+    async fn decide_page(
+        &self,
+        tx: &mut Tx<'_>,
+        page: &[(i64, Option<i64>)],
+        decision: Decision,
+    ) -> Result<Option<u64>> {
+        let keys = Value::list(page.iter().map(|(_, key)| *key));
         let claims = sql(
             "SELECT claimed FROM evenkeel_held_keys WHERE key_hash = ANY($1) ORDER BY key_hash {for update}",
         );
         if claims.bind(keys).column::<i64>(tx).await?.contains(&1) {
             return Ok(None);
         }
-        // Under the locks the states are settled, and some may no longer match.
-        let rows =
-            self.select("place, key_hash, state").and("place = ANY(?)", Some(places)).push("{for update}");
+        // Under the locks the rows are settled, and some may no longer match. That is checked here, since a planner
+        // that is told the states may read all rows in them.
+        let rows = sql(
+            "SELECT place, key_hash, state, side, error FROM evenkeel_held WHERE place = ANY($1) {for update}",
+        );
         let (mut places, mut freed) = (Vec::new(), Vec::new());
-        for row in rows.rows(tx).await? {
-            let state = state(&row, 2)?;
+        for row in rows.bind(Value::list(page.iter().map(|(place, _)| *place))).rows(tx).await? {
+            let (state, side, error) =
+                (state(&row, 2)?, row.get::<String>(3)?, row.get::<Option<String>>(4)?);
+            let has_error = self.error.is_none() || self.error == error.as_deref();
+            if !(self.states.contains(&state) && side == self.side.name() && has_error) {
+                continue;
+            }
             let failed = matches!(state, State::Retrying | State::Parked);
             if failed {
                 freed.push(row.get::<i64>(1)?);
