@@ -1,6 +1,6 @@
 //! Looking messages up, and deciding about those that wait.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::cmp::Reverse;
 
 use evenkeel_store::{
     Database, Executor, Records, Result,
@@ -78,11 +78,33 @@ impl Messages {
         limit: usize,
         on: &mut impl Executor,
     ) -> Result<i64> {
-        let both = filter.set_aside().filter(|_| filter.in_log("seq", on.dialect()).is_some());
-        let Some(selection) = both else { return Ok(0) };
-        let seqs: BTreeSet<_> =
-            selection.list(on, before, limit).await?.iter().filter_map(|entry| entry.seq).collect();
-        Ok(seqs.first().copied().filter(|_| seqs.len() == limit).unwrap_or(0))
+        if filter.in_log("seq", on.dialect()).is_none() {
+            return Ok(0);
+        }
+        let page = Self::set_aside_page(filter, before, limit, on).await?;
+        Ok(page.iter().map(|message| message.seq).min().filter(|_| page.len() >= limit).unwrap_or(0))
+    }
+
+    /// At least `limit` of them, unless there are no more.
+    async fn set_aside_page(
+        filter: &Filter,
+        before: Option<i64>,
+        limit: usize,
+        on: &mut impl Executor,
+    ) -> Result<Vec<MessageStatus>> {
+        let Some(selection) = filter.set_aside() else { return Ok(Vec::new()) };
+        // A message has a row for each subscription that has set it aside.
+        let mut rows = limit;
+        loop {
+            let mut page: Vec<_> =
+                selection.list(on, before, rows).await?.into_iter().map(set_aside).collect();
+            let is_all = page.len() < rows;
+            page.dedup_by_key(|message| message.seq);
+            if is_all || page.len() >= limit {
+                return Ok(page);
+            }
+            rows *= 2;
+        }
     }
 
     async fn page(
@@ -104,9 +126,7 @@ impl Messages {
                 .push(&format!("ORDER BY seq DESC LIMIT {limit}"));
             found = page.rows(on).await?.iter().map(logged).collect::<Result<_>>()?;
         }
-        if let Some(selection) = filter.set_aside() {
-            found.extend(selection.list(on, before, limit).await?.into_iter().map(set_aside));
-        }
+        found.extend(Self::set_aside_page(filter, before, limit, on).await?);
         found.sort_by_key(|message| (Reverse(message.seq), message.place.is_none()));
         found.dedup_by_key(|message| message.seq);
         found.truncate(limit);

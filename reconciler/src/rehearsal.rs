@@ -16,6 +16,10 @@ impl Job {
             for url in settings.databases() {
                 let fault = rehearse_on(url, &statement, settings.args.len()).await.err();
                 faults.extend(fault.map(|fault| (format!("the {hand} side"), fault)));
+                if let Some(lookup) = &settings.lookup {
+                    let fault = rehearse_on(url, &lookup.0, self.matching.key.len()).await.err();
+                    faults.extend(fault.map(|fault| (format!("the {hand} side's lookup"), fault)));
+                }
             }
         }
         for rule in &self.compensations {

@@ -46,14 +46,16 @@ impl From<sqlx::Error> for Error {
 pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
     let mut text = String::new();
     for error in std::iter::successors(Some(error), |error| (*error).source()) {
-        // sqlx adds "at line N" for PostgreSQL, which is a line of the server's source and not of the statement.
-        let refusal = error.downcast_ref().and_then(sqlx::Error::as_database_error);
-        let part = refusal.map_or_else(
-            || error.to_string(),
-            |refusal| format!("error returned from database: {}", refusal.message()),
-        );
+        let (mut part, refusal) =
+            (error.to_string(), error.downcast_ref().and_then(sqlx::Error::as_database_error));
+        // For PostgreSQL sqlx appends "at line N", which is a line of the server's source and not of the statement.
+        if let Some(message) = refusal.map(|refusal| refusal.message())
+            && let Some(at) = part.rfind(message)
+        {
+            part.truncate(at + message.len());
+        }
         // Many errors already print their source.
-        if !text.contains(refusal.map_or(&*part, |refusal| refusal.message())) {
+        if !text.contains(&part) {
             text = if text.is_empty() { part } else { format!("{text}: {part}") };
         }
         if refusal.is_some() {

@@ -4,6 +4,7 @@ use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
 use evenkeel_consumer::{Consumer, DeadLetterFilter, Local, RetryPolicy, State};
 use evenkeel_outbox::{Filter, Message, Relay, Status};
+use evenkeel_store::sql;
 use evenkeel_tests::{Db, Server, until};
 
 use crate::rig::{Broker, QUICK_RETRIES, Rig};
@@ -233,9 +234,12 @@ async fn pages_and_decisions_miss_nothing_however_dense_the_failures_are(db: Db)
     let failing: Vec<_> = (0..2400).map(|n| random.u8(..100) < [100, 3, 60, 97][n / 100 % 4]).collect();
     let topic = |n: usize| if !failing[n] { "orders" } else { ["lost", "gone"][n / 800 % 2] };
     let ids = db.enqueue((0..failing.len()).map(|n| Message::bytes(topic(n), "").key(n))).await;
-    let consumer = Consumer::sql(db.app.clone(), "billing", &["orders".into()], "SELECT 1", &[]).unwrap();
-    let relay = Relay::new(&db.app).retry(RetryPolicy { max_attempts: 1, ..QUICK_RETRIES });
-    relay.drain(&mut Local::new().consumer(consumer).unwrap()).await.unwrap();
+    for name in ["default", "audit"] {
+        let consumer = Consumer::sql(db.app.clone(), name, &["orders".into()], "SELECT 1", &[]).unwrap();
+        let relay =
+            Relay::new(&db.app).subscription(name).retry(RetryPolicy { max_attempts: 1, ..QUICK_RETRIES });
+        relay.drain(&mut Local::new().consumer(consumer).unwrap()).await.unwrap();
+    }
 
     let listed = async |filter: Filter| {
         let (mut all, mut before) = (Vec::new(), None);
@@ -253,7 +257,24 @@ async fn pages_and_decisions_miss_nothing_however_dense_the_failures_are(db: Db)
     assert_eq!(listed(Filter::status(Status::Failed)).await, expected(&|n| failing[n]));
     let (lost, filter) =
         (expected(&|n| topic(n) == "lost"), Filter { topic: Some("lost".into()), ..Filter::default() });
-    assert_eq!(db.messages().discard(&filter.failed_by_default()).await.unwrap(), lost.len() as u64);
+    assert_eq!(db.messages().discard(&filter.failed_by_default()).await.unwrap(), 2 * lost.len() as u64);
     assert!(lost.len() > 1000 && listed(Filter::status(Status::Discarded)).await == lost);
     assert_eq!(listed(Filter::status(Status::Failed)).await, expected(&|n| topic(n) == "gone"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cancellation_that_loses_to_the_relay_says_so() {
+    let db = Db::new(Server::Postgres).await;
+    let ids = db.enqueue([Message::bytes("orders", "").deliver_in(Duration::from_secs(600))]).await;
+    Relay::new(&db.app).drain(&mut Local::new()).await.unwrap();
+    let mut session = db.admin.session().await.unwrap();
+    let mut appending = session.begin().await.unwrap();
+    sql("UPDATE evenkeel_held SET state = 'appended'").execute(&mut appending).await.unwrap();
+    let append = async {
+        let waiting = "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+        until("the cancellation waits", async || db.count(waiting).await > 0).await;
+        appending.commit().await.unwrap();
+    };
+    let messages = db.messages();
+    assert!(!tokio::join!(messages.cancel(&ids[0]), append).0.unwrap());
 }

@@ -141,7 +141,8 @@ pub(super) fn outcome(Outcome { run: ran, afterwards, open, waiting, .. }: &Outc
     let left = (ran.id != 0).then(|| format!("{open} open, {waiting} waiting{hint}"));
     let would_wait = ran.report.preview.iter().any(|change| change.status == DiscrepancyStatus::Waiting);
     let why = (*waiting > 0 || would_wait).then(|| {
-        "A waiting one may still close by itself. After the job's `grace` it opens, and its rule applies."
+        "A waiting one may still close by itself. Its rule applies once it opens: after the job's `grace`, or near a \
+         cut-off after the next period's run."
             .into()
     });
     lines([run(ran)].into_iter().chain(afterwards).chain(left).chain(why))

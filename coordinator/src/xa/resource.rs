@@ -162,7 +162,14 @@ impl Resource {
             }
             _ => match self.prepared().await {
                 Err(Error::Database(error)) if Cause::of(&error) != Cause::Outage => (
-                    "its user may not list prepared transactions".into(),
+                    match error.as_database_error().and_then(|refusal| refusal.code()).as_deref() {
+                        // MySQL words this refusal as a fatal error that calls for a check of the data.
+                        Some("XAE03") => "its user may not list prepared transactions".into(),
+                        _ => format!(
+                            "its prepared transactions cannot be listed: {}",
+                            evenkeel_store::explain(&error)
+                        ),
+                    },
                     "GRANT XA_RECOVER_ADMIN ON *.* to its user",
                 ),
                 listed => return listed.map(|_| Readiness::Ready),

@@ -213,7 +213,7 @@ impl Merge<'_> {
             .stored
             .as_ref()
             .is_some_and(|stored| (stored.0.status, stored.0.version) == (status, version));
-        if self.preview.len() >= PREVIEW || (same && case.active().filter(is_new).is_none()) {
+        if self.preview.len() >= PREVIEW {
             return Ok(());
         }
         // With a grace period, no dry run would show a rule otherwise.
@@ -222,6 +222,9 @@ impl Merge<'_> {
             look::follow_rules(self.job, self.layout, &mut case, self.hold.as_deref())?;
         }
         let (Discrepancy { key, kind, stake, .. }, new) = (&case.discrepancy, case.active().filter(is_new));
+        if same && new.is_none() {
+            return Ok(());
+        }
         self.preview.push(Change {
             key: key.clone(),
             kind: *kind,

@@ -261,12 +261,13 @@ impl<'a> Selection<'a> {
         );
         let (mut places, mut freed) = (Vec::new(), Vec::new());
         for row in rows.bind(Value::list(page.iter().map(|(place, _)| *place))).rows(tx).await? {
-            let (state, side, error) =
-                (state(&row, 2)?, row.get::<String>(3)?, row.get::<Option<String>>(4)?);
-            let has_error = self.error.is_none() || self.error == error.as_deref();
-            if !(self.states.contains(&state) && side == self.side.name() && has_error) {
+            let (state, side, error): (String, String, Option<String>) =
+                (row.get(2)?, row.get(3)?, row.get(4)?);
+            let matches =
+                side == self.side.name() && (self.error.is_none() || self.error == error.as_deref());
+            let Some(&state) = self.states.iter().find(|chosen| matches && chosen.name() == state) else {
                 continue;
-            }
+            };
             let failed = matches!(state, State::Retrying | State::Parked);
             if failed {
                 freed.push(row.get::<i64>(1)?);

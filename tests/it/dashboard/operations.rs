@@ -104,6 +104,12 @@ async fn doctor_names_each_fault_with_its_remedy(db: Db) {
         ("'key', 'payload.n'", "'kye', 'payload.n'", "consumers", "unknown argument"),
         ("FROM payments", "FROM paymnets", "job payments: the left side", "paymnets"),
         (", 'period.end'", "", "job payments: the left side", "takes 2 values, and is given 1"),
+        (
+            "args = ['period",
+            "lookup = 'SELECT 1'\nargs = ['period",
+            "job payments: the left side's lookup",
+            "is given 1",
+        ),
         ("SET amount", "SET amont", "job payments: the rule", "amont"),
     ] {
         let (status, said) = doctor(&sound.replace(right, wrong)).await;
