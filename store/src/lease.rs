@@ -83,7 +83,7 @@ impl Lease {
         loop {
             sleep(self.term / 5).await;
             let asked = Instant::now();
-            match timeout_at(self.trusted_until(), self.expire_in(self.term)).await {
+            match timeout_at(self.trusted_until(), self.expire_in(self.term, 0)).await {
                 Ok(Ok(())) => *self.renewed.lock() = asked,
                 Ok(Err(error)) if error.cause() == Cause::Contention => {}
                 Ok(Err(error)) => return error,
@@ -105,14 +105,18 @@ impl Lease {
 
     /// Lets another instance take over at once.
     pub async fn release(&self) -> Result<()> {
-        self.expire_in(Duration::ZERO).await
+        // In a new epoch, or a renewal that was cancelled on its way could still arrive and take the lease back.
+        self.expire_in(Duration::ZERO, 1).await
     }
 
-    async fn expire_in(&self, term: Duration) -> Result<()> {
-        let renewal =
-            sql("UPDATE evenkeel_leases SET expires_at = {now + $3} WHERE name = $1 AND epoch = $2");
+    async fn expire_in(&self, term: Duration, epochs: i64) -> Result<()> {
+        let renewal = sql(
+            "UPDATE evenkeel_leases SET expires_at = {now + $3}, epoch = epoch + $4 WHERE name = $1 AND epoch = $2",
+        );
         let mut session = self.database.session().await?;
-        let held = renewal.bind(&self.name).bind(self.epoch).bind(term).execute(&mut session).await? == 1;
+        let held =
+            renewal.bind(&self.name).bind(self.epoch).bind(term).bind(epochs).execute(&mut session).await?
+                == 1;
         if held { Ok(()) } else { Err(self.lost()) }
     }
 

@@ -1,9 +1,10 @@
 //! Processes that are paused, killed, restarted, and run side by side.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, time::Duration};
 
 use evenkeel_outbox::Message;
 use evenkeel_servers::{PgBouncer, Postgres};
+use evenkeel_store::Lease;
 use evenkeel_tests::{Db, Process, Server, Topic, until, until_some};
 use serde_json::json;
 use tokio::process::Command;
@@ -181,4 +182,15 @@ async fn sigterm_in_a_rebalance_that_cannot_finish_ends_the_process_in_time() {
     })
     .await;
     tokio::join!(members[1].terminate(), newcomer.terminate());
+}
+
+on_every_database!(a_renewal_that_arrives_after_the_release_does_not_take_the_lease_back);
+
+async fn a_renewal_that_arrives_after_the_release_does_not_take_the_lease_back(db: Db) {
+    let acquire =
+        async |holder| Lease::acquire(&db.app, "run", holder, Duration::from_secs(3)).await.unwrap();
+    let lease = acquire("first").await.unwrap();
+    lease.release().await.unwrap();
+    tokio::time::timeout(Duration::from_secs(10), lease.keep()).await.expect("it goes on renewing");
+    assert!(acquire("second").await.is_some());
 }
