@@ -179,7 +179,7 @@ impl Coordinator {
     }
 
     /// Stores a transaction, which from then on runs to its end. A repeat gives the transaction as it stands; the same
-    /// id with different content is an [`Error::Conflict`].
+    /// id with different content is an [`Error::Conflict`](evenkeel_store::Error::Conflict).
     pub async fn start(&self, plan: impl Into<Plan>) -> Result<Transaction> {
         let mut transaction = Transaction::from(self.create(plan.into()).await?);
         // A branch that was prepared anew under a decided transaction's name would be committed a second time.
@@ -240,7 +240,7 @@ impl Coordinator {
     }
 
     /// Decides that a held transaction commits. The first verdict stands: a repeat changes nothing, and the opposite
-    /// is an [`Error::Conflict`].
+    /// is an [`Error::Conflict`](evenkeel_store::Error::Conflict).
     pub async fn confirm(&self, id: &str) -> Result<Transaction> {
         let record = self.load(id).await?;
         if record.plan.mode == Mode::Xa && record.progress.phase == Phase::Held {
