@@ -61,8 +61,8 @@ fn job(JobMeasures { name, counts, open, last_run, next_run, .. }: &JobMeasures)
     let mut facts = vec![last_run.as_ref().map_or_else(
         || "never run".into(),
         |run| {
-            let period = run.period.as_ref().map(|period| format!(" (of {period})")).unwrap_or_default();
-            format!("last run{period} {} at {:.0}", run.status, run.started_at)
+            let period = run.period.as_ref().map(|period| format!(" (period {period})")).unwrap_or_default();
+            format!("last run {} at {:.0}{period}", run.status, run.started_at)
         },
     )];
     facts.extend(next_run.map(|next| format!("next at {next:.0}")));

@@ -105,7 +105,8 @@ async fn a_wait_is_explained_and_hides_neither_the_rule_nor_a_failure() {
     said("reconcile payments --date 2026-01-01").await;
     said("reconcile payments").await;
     assert_eq!(db.json("runs list --limit 1").await[0]["status"], "waiting");
-    assert!(said("status").await.contains("last run (of 2026-01-01) failed"));
+    let status = said("status").await;
+    assert!(status.contains("last run failed") && status.contains("(period 2026-01-01)"), "{status}");
 }
 
 on_every_database!(sql_that_does_not_take_its_arguments_neither_reads_nor_repairs);
