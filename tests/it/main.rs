@@ -59,3 +59,4 @@ mod schema;
 mod security;
 mod shards;
 mod trace_context;
+mod upgrade;

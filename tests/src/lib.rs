@@ -9,11 +9,12 @@ pub mod drill;
 pub mod ledger;
 mod process;
 mod topic;
+pub mod upgrade;
 
 use std::time::{Duration, Instant};
 
 pub use db::{Db, Server};
-pub use process::{Process, evenkeel};
+pub use process::{Process, binary, evenkeel};
 pub use topic::{Seen, Topic};
 
 /// The repository's root.

@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     io::{Read, Write},
     net::TcpStream,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
     time::Duration,
 };
@@ -13,13 +13,21 @@ use tokio::process::{Child, Command};
 
 use crate::{Db, unique, until, until_some};
 
-/// The binary that cargo built beside this one, with none of the caller's settings.
-pub fn evenkeel() -> Command {
+/// The binary that cargo built beside this one.
+pub fn binary() -> PathBuf {
     let this = std::env::current_exe().unwrap();
     let binary =
         this.ancestors().skip(1).take(2).map(|folder| folder.join("evenkeel")).find(|path| path.is_file());
-    let mut command =
-        Command::new(binary.expect("build the binary first, in the same profile: `cargo build`"));
+    binary.expect("build the binary first, in the same profile: `cargo build`")
+}
+
+/// That binary, with none of the caller's settings.
+pub fn evenkeel() -> Command {
+    without_settings(&binary())
+}
+
+pub(crate) fn without_settings(binary: &Path) -> Command {
+    let mut command = Command::new(binary);
     command.env_remove("EVENKEEL_DATABASE_URL").env_remove("EVENKEEL_BROKERS").env_remove("EVENKEEL_SCHEMA");
     command.env_remove("RUST_LOG").stdin(Stdio::null()).kill_on_drop(true);
     command
