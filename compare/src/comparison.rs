@@ -97,6 +97,7 @@ impl Comparison {
         self.check()?;
         let [left, right] = self.scan().await?;
         let (mut summary, ledgers) = (Summary::default(), [left.ledger, right.ledger]);
+        summary.doubts = left.notes.doubt.iter().chain(&right.notes.doubt).cloned().collect();
         summary.notes = [left.notes.into_vec(), right.notes.into_vec(), left.plan.notes()].concat();
         (summary.left, summary.right) = (left.summary, right.summary);
         let context = Arc::new(Context {

@@ -19,6 +19,8 @@ pub struct Summary {
     pub totals: Vec<Total>,
     /// What was passed over: titles, footers, columns that only one side has.
     pub notes: Vec<String>,
+    /// The signs that a side may have been cut off. They are among the notes too.
+    pub doubts: Vec<String>,
 }
 
 /// What was read on one side.
@@ -94,6 +96,8 @@ impl Tally {
 pub(crate) struct Notes {
     kept: Vec<String>,
     dropped: u64,
+    /// The first sign that the source may not be whole.
+    pub doubt: Option<String>,
 }
 
 impl Notes {

@@ -42,6 +42,7 @@ pub const MIGRATIONS: &[Migration] = &[
     GUARD,
     adding!(6, "0006_coordination"),
     adding!(7, "0007_shards"),
+    adding!(9, "0009_proof"),
 ];
 
 /// The one table that another database needs for compensations to run their SQL on it. It is safe to repeat.
@@ -83,6 +84,8 @@ pub const GRANTS: &[(&str, &[&str])] = &[
             "evenkeel_shelves",
         ],
     ),
+    ("SELECT, INSERT", &["evenkeel_definitions"]),
+    ("SELECT, INSERT, UPDATE, DELETE", &["evenkeel_read_periods", "evenkeel_read_keys"]),
     ("SELECT, INSERT, UPDATE, DELETE", &["evenkeel_transactions", "evenkeel_branches"]),
     ("SELECT, INSERT, UPDATE", &["evenkeel_shard", "evenkeel_bids"]),
     ("SELECT, INSERT, UPDATE, DELETE", &["evenkeel_buckets", "evenkeel_gates"]),

@@ -5,16 +5,17 @@ use evenkeel_store::named;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Json, Key, Stake};
+use self::CompensationStatus as C;
+use crate::{EarlierRepair, Json, Key, Stake};
 
 named! {
     /// Where a compensation stands.
     pub enum CompensationStatus {
         /// It waits for approvals.
         Proposed = "proposed",
-        /// It waits for a worker.
+        /// It waits for a worker, also between attempts that are known to have had no effect.
         Approved = "approved",
-        /// A worker has begun it. It stays so between attempts.
+        /// A worker has begun it, and it may have taken effect.
         Running = "running",
         /// It waits for a person to do it.
         Manual = "manual",
@@ -73,15 +74,45 @@ pub struct Compensation {
     pub error: Option<String>,
     /// It may have taken effect, and the sides have not shown that yet.
     pub unconfirmed: bool,
-    /// The same in every attempt: a call's `Idempotency-Key`, a message's id.
+    /// Derived from the record and the action, and the same in every attempt: a call's `Idempotency-Key`, a message's id.
     pub idempotency_key: String,
     /// When it was proposed.
     pub created_at: Timestamp,
     /// When it last changed.
     pub updated_at: Timestamp,
+    /// While it may still take effect, the record's latest other repairs that have, or may have.
+    pub earlier: Vec<EarlierRepair>,
     /// Of all that approvers agree to, including what the action does not show.
     #[serde(skip)]
     pub(crate) digest: String,
+}
+
+impl Compensation {
+    /// Whether it needs nobody, and has had no effect so far.
+    pub(crate) fn is_automatic(&self) -> bool {
+        self.needed == 0 && !self.unconfirmed && matches!(self.status, C::Approved | C::Manual)
+    }
+
+    /// Whether it has moved money, may have, or is cleared to.
+    pub(crate) fn may_take_effect(&self) -> bool {
+        let is_cleared = matches!(self.status, C::Approved | C::Running | C::Manual | C::Done);
+        (is_cleared || self.unconfirmed) && !matches!(self.action.get(), Ok(Action::WriteOff))
+    }
+
+    /// Whether a person may make it, with no worker to look at the sides first.
+    pub(crate) fn is_for_a_person(&self) -> bool {
+        matches!(self.status, C::Manual | C::Failed) || (self.status == C::Proposed && self.is_manual())
+    }
+
+    /// Whether a person may have been told to make it before it became obsolete.
+    pub(crate) fn was_withdrawn_task(&self) -> bool {
+        let was_cleared = self.approvers.len() as i64 >= self.needed;
+        self.status == C::Obsolete && was_cleared && (self.is_manual() || self.error.is_some())
+    }
+
+    fn is_manual(&self) -> bool {
+        matches!(self.action.get(), Ok(Action::Manual { .. }))
+    }
 }
 
 /// What a compensation does, with every value filled in. It holds no secret.

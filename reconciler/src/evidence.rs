@@ -6,6 +6,9 @@ use evenkeel_compare::{Decimal, Found, Hand, Kind, Layout, Pair, Value};
 use evenkeel_ops::clipped;
 use serde::{Deserialize, Serialize};
 
+/// A key's fields and their values.
+pub(crate) type KeyValues = BTreeMap<String, Option<String>>;
+
 /// Both sides' rows under one key.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -52,6 +55,29 @@ impl Evidence {
             Hand::Left => &mut self.left,
             Hand::Right => &mut self.right,
         }
+    }
+
+    /// A field's values in all rows of both sides.
+    pub(crate) fn values(&self, field: &str) -> Vec<Option<&String>> {
+        self.left.iter().chain(&self.right).map(|row| row.values.get(field)?.as_ref()).collect()
+    }
+
+    /// The sum of a field, which may be one of the key's, over a side's rows.
+    pub(crate) fn sum(&self, hand: Hand, field: &str, key: &KeyValues) -> Option<Decimal> {
+        self.rows(hand).iter().try_fold(Decimal::ZERO, |sum, row| {
+            Some(&sum + &row.values.get(field).or(key.get(field))?.as_ref()?.parse().ok()?)
+        })
+    }
+
+    /// The left side's sum less the right's.
+    pub(crate) fn gap(&self, field: &str, key: &KeyValues) -> Option<Decimal> {
+        Some(&self.sum(Hand::Left, field, key)? - &self.sum(Hand::Right, field, key)?)
+    }
+
+    /// Whether a side has more rows in a period than are kept. One row with a count is a whole sum.
+    pub(crate) fn is_partial(&self) -> bool {
+        let is_cut = |rows: &[Row]| rows[0].count.is_some() && rows[0].period == rows[1].period;
+        self.left.windows(2).chain(self.right.windows(2)).any(is_cut)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -113,8 +139,8 @@ impl Row {
 /// The money that a difference puts in doubt.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Stake {
-    /// The gap, if only the amounts differ or a row is doubled, and otherwise the whole amount. It is never
-    /// negative, and `None` if it cannot be told.
+    /// If only the amounts differ, the gap between them. For a duplicate, the rows beyond the one that the other side
+    /// has. Otherwise the larger side's whole amount. It is never negative, and `None` if it cannot be told.
     pub amount: Option<Decimal>,
     /// In upper case, and empty if there is none. Two that differ are joined by a slash.
     pub currency: String,
@@ -126,35 +152,50 @@ impl Stake {
             return Self::default();
         };
         let rows = || Hand::BOTH.into_iter().flat_map(|hand| pair.rows(hand));
-        let mut currencies: Vec<_> = rows().filter_map(|row| currency(row, layout)).collect();
+        let mut currencies: Vec<_> = rows().filter_map(|row| currency(pair, row, layout)).collect();
         currencies.sort_unstable();
         currencies.dedup();
 
-        // Of each side: its sum, and the part of that beyond its first row.
-        let totals = Hand::BOTH.map(|hand| {
-            let (mut sum, mut extra, mut shown) = (Decimal::ZERO, Decimal::ZERO, 0);
-            for row in pair.rows(hand) {
-                let Some(Value::Number(amount)) = row.get(field) else { return None };
-                extra += &if shown == 0 { Decimal::ZERO } else { amount.abs() };
-                sum += &amount;
-                shown += 1;
-            }
-            (shown <= 1 || shown == pair.count(hand)).then_some((sum, extra))
-        });
-        let amount = totals[0].as_ref().zip(totals[1].as_ref()).map(|(left, right)| {
-            let gap = (&left.0 - &right.0).abs();
+        let amount = |row| match value(pair, row, field)? {
+            Value::Number(amount) => Some(amount),
+            _ => None,
+        };
+        let sum = |hand| {
+            let shown = pair.rows(hand).count() as u64;
+            let sum = pair.rows(hand).try_fold(Decimal::ZERO, |sum, row| Some(&sum + &amount(row)?));
+            sum.filter(|_| shown <= 1 || shown == pair.count(hand))
+        };
+        let amounts = |hand| pair.rows(hand).filter_map(amount).collect::<Vec<_>>();
+        let amount = sum(Hand::Left).zip(sum(Hand::Right)).map(|(left, right)| {
+            let gap = (&left - &right).abs();
             match difference.kind() {
                 Kind::Mismatch if pair.fields().all(|name| name == field) => gap,
-                Kind::Duplicate => gap.max(left.1.clone()).max(right.1.clone()),
-                _ => gap.max(left.0.abs()).max(right.0.abs()),
+                Kind::Duplicate => {
+                    let [left, right] = Hand::BOTH.map(amounts);
+                    gap.max(surplus(&left, &right)).max(surplus(&right, &left))
+                }
+                _ => gap.max(left.abs()).max(right.abs()),
             }
         });
         Self { amount, currency: currencies.join("/").chars().take(60).collect() }
     }
 }
 
-fn currency<'a>(row: Found<'a>, layout: &Layout) -> Option<Cow<'a, str>> {
-    let text = row.get(layout.currency.as_ref()?)?.into_text()?;
+/// The sum of a side's amounts, without their signs, beyond the one that is taken for genuine. That is one which the
+/// other side has too, or else the largest.
+fn surplus(amounts: &[Decimal], others: &[Decimal]) -> Decimal {
+    let genuine = amounts.iter().max_by_key(|amount| (others.contains(amount), amount.abs()));
+    let all = amounts.iter().fold(Decimal::ZERO, |sum, amount| &sum + &amount.abs());
+    &all - &genuine.map(Decimal::abs).unwrap_or_default()
+}
+
+/// A row's value of a field, which may be one of the key's.
+pub(crate) fn value<'a>(pair: Pair<'a>, row: Found<'a>, field: &str) -> Option<Value<'a>> {
+    row.get(field).or_else(|| pair.key().find(|(name, _)| *name == field).map(|(_, value)| value))
+}
+
+fn currency<'a>(pair: Pair<'a>, row: Found<'a>, layout: &Layout) -> Option<Cow<'a, str>> {
+    let text = value(pair, row, layout.currency.as_ref()?)?.into_text()?;
     Some(if text.bytes().all(|byte| byte.is_ascii_uppercase()) {
         text
     } else {

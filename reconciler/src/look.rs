@@ -10,9 +10,10 @@ use jiff::Timestamp;
 use crate::{
     Evidence, Job, Json, Key, Row, Stake,
     book::{Book, rows},
-    case::{Case, Finding, Look},
+    case::{Case, Finding, Grounds, Look},
+    history::History,
     job::Reach,
-    rule::Facts,
+    proof::Proof,
     run::{self, Basis},
     worker::Worker,
 };
@@ -49,7 +50,11 @@ pub(crate) struct Looked {
     at: Timestamp,
     /// By discrepancy: the evidence that the look started from, and what it found.
     findings: HashMap<i64, (Json<Evidence>, Finding)>,
+    /// By run.
     pub bases: HashMap<i64, Basis>,
+    proof: Proof,
+    /// By discrepancy.
+    pub histories: HashMap<i64, History>,
 }
 
 impl Looked {
@@ -65,7 +70,8 @@ impl Looked {
         {
             finding.awaits = None;
         }
-        case.observe(finding, Look { at: self.at, job, run: None })?;
+        let Some(Basis { layout, .. }) = self.bases.get(&case.discrepancy.run) else { return Ok(false) };
+        case.observe(finding, Look { at: self.at, job, layout, run: None })?;
         self.follow_rules(job, case)?;
         Ok(true)
     }
@@ -74,22 +80,12 @@ impl Looked {
         let Some(basis) = self.bases.get(&case.discrepancy.run) else { return Ok(()) };
         // No breaker has seen this change, and an emptied table would bring one to every key.
         let changed = case.stored.as_ref().is_some_and(|stored| stored.0.version != case.discrepancy.version);
-        let hold = basis.report.breaker.as_deref().or(changed.then_some("the record changed after the run"));
-        follow_rules(job, &basis.layout, case, hold)
+        let doubt = basis.doubt().or(changed.then_some("the record changed after the run"));
+        let none = History::default();
+        let history = self.histories.get(&case.discrepancy.id).unwrap_or(&none);
+        let (layout, proof) = (&basis.layout, &self.proof);
+        case.follow_rules(Grounds { job, layout, proof, history, doubt, looks_ahead: false })
     }
-}
-
-/// Gives a case the compensation that the rules have for it.
-pub(crate) fn follow_rules(job: &Job, layout: &Layout, case: &mut Case, hold: Option<&str>) -> Result<()> {
-    if !case.wants_a_rule() {
-        return Ok(());
-    }
-    let proposal = match job.compensations.iter().any(|rule| rule.suits(case.discrepancy.kind)) {
-        true => job.propose(&Facts::new(&case.discrepancy, layout)?)?,
-        false => None,
-    };
-    let unknown = layout.amount.is_some() && case.discrepancy.stake.amount.is_none();
-    case.follow_rule(proposal, hold.or(unknown.then_some("its amount is not known")))
 }
 
 impl Worker {
@@ -114,7 +110,7 @@ impl Worker {
         let mut by_run = BTreeMap::<i64, Vec<&Case>>::new();
         cases.iter().for_each(|case| by_run.entry(case.discrepancy.run).or_default().push(case));
 
-        let mut looked = Looked { at, findings: HashMap::new(), bases: HashMap::new() };
+        let (mut findings, mut bases, mut unproven) = (HashMap::new(), HashMap::new(), Vec::new());
         for (run, cases) in by_run {
             let basis = Basis::of(run, &mut self.database.session().await?).await?;
             let mut subjects = cases.iter().map(|case| Subject::of(case)).collect::<Result<Vec<_>>>()?;
@@ -123,12 +119,27 @@ impl Worker {
                 reread(&self.job, &basis.layout, Hand::Left, &mut subjects).await?;
                 reread(&self.job, &basis.layout, Hand::Right, &mut subjects).await?;
             }
+            let mut around = BTreeMap::new();
             for (case, finding) in cases.iter().zip(judge(&self.job, &basis.layout, subjects).await?) {
-                looked.findings.insert(case.discrepancy.id, (case.discrepancy.evidence.clone(), finding));
+                let discrepancy = &case.discrepancy;
+                if finding.kind.is_some_and(|kind| self.job.may_need_proof(kind)) && basis.doubt().is_none() {
+                    unproven.push(discrepancy.hash);
+                    let periods =
+                        self.job.periods_around(discrepancy, &finding.evidence.get()?).unwrap_or_default();
+                    around.extend(periods.into_iter().map(|periods| (periods[0].name.clone(), periods)));
+                }
+                findings.insert(discrepancy.id, (discrepancy.evidence.clone(), finding));
             }
-            looked.bases.insert(run, basis);
+            for periods in around.values().filter(|_| read) {
+                self.survey_around(&periods[0], periods, &basis.layout).await?;
+            }
+            bases.insert(run, basis);
         }
-        Ok(looked)
+        let mut session = self.database.session().await?;
+        let proof = Proof::read(&self.name, &unproven, &mut session).await?;
+        let has_rules = !self.job.compensations.is_empty();
+        let histories = if has_rules { History::of(&cases, &mut session).await? } else { HashMap::new() };
+        Ok(Looked { at, findings, bases, proof, histories })
     }
 }
 
@@ -149,11 +160,14 @@ pub(crate) async fn reread(job: &Job, layout: &Layout, hand: Hand, subjects: &mu
 
         // The period comes first where it can: with wider bounds, a query that adds rows up gives other sums.
         let may_widen = feed.reaches_everywhere() && !job.keys_recur;
+        // Asking a table whether a row is still in its period costs little. An API would have to list the period.
+        let trusts_period = feed.has_lookup() && feed.databases().next().is_none();
         let (mut inside, mut anywhere);
         if period.is_none() || (may_widen && feed.has_lookup()) {
             anywhere = reader.read(Reach::Everywhere, keys(&|_| true), true).await?;
-            let new = keys(&|it| period.is_some() && !had(it) && anywhere.contains_key(&it.key));
-            inside = reader.read(Reach::Period, new, true).await?;
+            let unplaced =
+                keys(&|it| period.is_some() && !(had(it) && trusts_period) && anywhere.contains_key(&it.key));
+            inside = reader.read(Reach::Period, unplaced, true).await?;
         } else {
             inside = reader.read(Reach::Period, keys(&|_| true), true).await?;
             anywhere = reader
@@ -178,7 +192,7 @@ pub(crate) async fn reread(job: &Job, layout: &Layout, hand: Hand, subjects: &mu
             let (known, outside) = (had(subject) || period.is_none(), anywhere.remove(&subject.key));
             let (mut rows, period) = match (inside.remove(&subject.key), outside) {
                 (Some(rows), _) => (rows, period.clone()),
-                (None, Some(rows)) if known => (rows, period.clone().filter(|_| feed.has_lookup())),
+                (None, Some(rows)) if known => (rows, period.clone().filter(|_| trusts_period)),
                 (None, Some(rows)) if subject.repaired => (rows, None),
                 (None, outside) => {
                     subject.evidence.elsewhere |= outside.is_some();
@@ -276,9 +290,7 @@ pub(crate) async fn judge(job: &Job, layout: &Layout, subjects: Vec<Subject>) ->
         let verdict = verdicts.remove(&key).or_else(|| evidence.is_empty().then(Default::default));
         let (kind, fields, mut stake) =
             verdict.ok_or_else(|| Error::Invalid(format!("the key {key} cannot be looked up")))?;
-        if Hand::BOTH.iter().any(|hand| {
-            evidence.rows(*hand).len() > 1 && evidence.rows(*hand).iter().any(|row| row.count.is_some())
-        }) {
+        if evidence.is_partial() {
             stake.amount = None;
         }
         evidence.fields = fields;

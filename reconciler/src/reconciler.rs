@@ -87,9 +87,9 @@ impl Reconciler {
         &self.database
     }
 
-    /// Where people read and decide.
+    /// Where people read and decide. It reads the sides of these jobs again for a repair that a person is to make.
     pub fn desk(&self) -> Desk {
-        Desk::new(&self.database)
+        Desk::with_jobs(&self.database, self.workers.clone())
     }
 
     /// How [`serve`](Self::serve) is doing.

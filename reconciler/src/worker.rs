@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use evenkeel_compare::Hand;
-use evenkeel_store::{Database, Error, NameRule, Result, RetryPolicy, sql};
+use evenkeel_store::{Database, Error, NameRule, Result, RetryPolicy};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Changes, Job, book::Chore, rule::Policy};
+use crate::{Changes, Job, book::Chore};
 
 /// For work that is never given up.
 pub(crate) const PATIENCE: RetryPolicy = RetryPolicy {
@@ -39,19 +39,6 @@ impl Worker {
             job,
             database: database.clone(),
         })
-    }
-
-    /// Gives the job the row that is its lock, with its present policy.
-    pub(crate) async fn register(&self) -> Result<()> {
-        let (mut session, policy) =
-            (self.database.session().await?, serde_json::to_string(&Policy::of(&self.job))?);
-        let stored = sql("SELECT policy FROM evenkeel_jobs WHERE name = $1").bind(&self.name);
-        let write = match stored.column::<String>(&mut session).await?.pop() {
-            None => "INSERT {ignore} INTO evenkeel_jobs (name, policy) VALUES ($1, $2) {if absent}",
-            Some(stored) if stored != policy => "UPDATE evenkeel_jobs SET policy = $2 WHERE name = $1",
-            Some(_) => return Ok(()),
-        };
-        sql(write).bind(&self.name).bind(policy).patient().execute(&mut session).await.map(drop)
     }
 
     /// Works off one of the job's queues, and adds what that changed to `changes`.

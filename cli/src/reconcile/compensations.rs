@@ -1,7 +1,7 @@
 //! `evenkeel compensations`.
 
 use anyhow::{Result, ensure};
-use evenkeel_reconciler::{Compensation, CompensationFilter, CompensationStatus, Desk};
+use evenkeel_reconciler::{Compensation, CompensationFilter, CompensationStatus};
 
 use super::words;
 use crate::{paging::Paging, settings::Settings, users};
@@ -67,26 +67,37 @@ pub(crate) struct Decision {
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     let database = settings.checked_database().await?;
-    let (desk, format, person) = (Desk::new(&database), settings.format, users::person(&database));
+    let reconciler = settings.reconciler(&database)?;
+    let (desk, format, person) = (reconciler.desk(), settings.format, users::person(&database));
     let decided = match command {
         Command::List { job, status, paging } => {
             let filter = CompensationFilter { job, status, awaiting: None };
             let list = async |before, size| desk.compensations(&filter, before, size).await;
-            let columns =
-                ["id", "job", "key", "rule", "status", "amount", "currency", "needed", "approvers", "error"];
+            let columns = [
+                "id",
+                "job",
+                "key",
+                "rule",
+                "status",
+                "amount",
+                "currency",
+                "needed",
+                "approvers",
+                "note",
+                "error",
+            ];
             return paging.print(format, &columns, |it: &Compensation| it.id, list).await;
         }
         Command::Show { id } => {
             let compensation = desk.compensation(id).await?;
-            let discrepancy = desk.discrepancy(compensation.discrepancy).await?.discrepancy;
+            let discrepancy = desk.discrepancies_by_id(&[compensation.discrepancy]).await?.pop();
             let mut text = words::compensation(&compensation)?;
-            if compensation.status.is_active() {
+            if let Some(discrepancy) = discrepancy.filter(|_| compensation.status.is_active()) {
                 text = format!("{text}\n\n{}", words::evidence(&discrepancy.evidence.get()?).trim_end());
             }
             return format.print(&compensation, text);
         }
         Command::Run => {
-            let reconciler = settings.reconciler(&database)?;
             ensure!(
                 reconciler.jobs().next().is_some(),
                 "no job is configured: add [jobs.NAME] to evenkeel.toml, or pass --config"
@@ -103,10 +114,7 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
         }
         Command::Retry { id } => desk.retry(&users::operator(&database).await?, id).await?,
         Command::Propose { discrepancy, rule, reason } => {
-            settings
-                .reconciler(&database)?
-                .propose(&person.await?, discrepancy, None, rule.as_deref(), &reason)
-                .await?
+            reconciler.propose(&person.await?, discrepancy, None, rule.as_deref(), &reason).await?
         }
     };
     let next = match decided.status {

@@ -1,7 +1,7 @@
 //! `evenkeel discrepancies`.
 
 use anyhow::Result;
-use evenkeel_reconciler::{Desk, Discrepancy, DiscrepancyFilter, DiscrepancyStatus, Kind};
+use evenkeel_reconciler::{Discrepancy, DiscrepancyFilter, DiscrepancyStatus, Kind};
 
 use super::words;
 use crate::{output::count, paging::Paging, settings::Settings, users};
@@ -36,8 +36,16 @@ pub(crate) enum Command {
         /// The discrepancy's number
         id: i64,
     },
-    /// Accepts one as it is. A large amount needs approvals first. Needs EVENKEEL_TOKEN
+    /// Accepts one as it is. Unless its amount is small, others must approve that. Needs EVENKEEL_TOKEN
     Ignore {
+        /// The discrepancy's number
+        id: i64,
+        /// Why, for the audit log
+        #[arg(long)]
+        reason: String,
+    },
+    /// Takes back ignoring one, or its write-off. Needs EVENKEEL_TOKEN
+    Reopen {
         /// The discrepancy's number
         id: i64,
         /// Why, for the audit log
@@ -62,7 +70,7 @@ pub(crate) enum Command {
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     let database = settings.checked_database().await?;
-    let (desk, format) = (Desk::new(&database), settings.format);
+    let (desk, format) = (settings.reconciler(&database)?.desk(), settings.format);
     match command {
         Command::List { job, status, kind, key, date, assignee, paging } => {
             let filter = DiscrepancyFilter {
@@ -93,6 +101,10 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
                 ),
             };
             format.print(&ignored, text)
+        }
+        Command::Reopen { id, reason } => {
+            let reopened = desk.reopen(&users::person(&database).await?, id, &reason).await?;
+            format.print(&reopened, format!("discrepancy {id} is open again"))
         }
         Command::Comment { id, text } => {
             format.print(&desk.comment(&users::operator(&database).await?, id, &text).await?, "commented")

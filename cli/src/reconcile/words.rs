@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use evenkeel_reconciler::{
-    Action, Changes, Compensation, DiscrepancyStatus, Dossier, Evidence, Hand, Outcome, Run, RunStatus, Stake,
+    Action, Changes, Compensation, DiscrepancyStatus, Dossier, EarlierRepair, Evidence, Hand, Outcome, Run,
+    RunStatus, Stake,
 };
 
 use crate::{
@@ -141,8 +142,8 @@ pub(super) fn outcome(Outcome { run: ran, afterwards, open, waiting, .. }: &Outc
     let left = (ran.id != 0).then(|| format!("{open} open, {waiting} waiting{hint}"));
     let would_wait = ran.report.preview.iter().any(|change| change.status == DiscrepancyStatus::Waiting);
     let why = (*waiting > 0 || would_wait).then(|| {
-        "A waiting one may still close by itself. Its rule applies once it opens: after the job's `grace`, or near a \
-         cut-off after the next period's run."
+        "A waiting one may still close by itself. Its rule applies once it opens: after the job's `grace`, or, if \
+         its row may be in a neighbouring period, after that period's run."
             .into()
     });
     lines([run(ran)].into_iter().chain(afterwards).chain(left).chain(why))
@@ -210,6 +211,12 @@ pub(super) fn dossier(Dossier { discrepancy: it, compensations, timeline, .. }: 
         .into())
 }
 
+fn earlier(it: &EarlierRepair) -> String {
+    let what = [Some(it.rule.clone()), money(&it.stake)].into_iter().flatten().collect::<Vec<_>>().join(", ");
+    let key = if it.same_idempotency_key { ", under the same idempotency key" } else { "" };
+    format!("{} of {} ({what}) is {} since {:.0}{key}", it.id, it.job, it.status, it.updated_at)
+}
+
 pub(super) fn compensation(it: &Compensation) -> Result<String> {
     let (action, details) = match it.action.get()? {
         Action::Sql { on, statement, args, .. } => {
@@ -239,6 +246,7 @@ pub(super) fn compensation(it: &Compensation) -> Result<String> {
         ("approvals", Some(format!("{} of {} {}", it.approvers.len(), it.needed, it.approvers.join(", ")))),
         ("proposed by", it.proposer.clone()),
         ("note", it.note.clone()),
+        ("earlier repairs", it.earlier.iter().map(earlier).reduce(|all, next| format!("{all}; {next}"))),
         ("error", it.error.clone()),
     ])
     .trim_end()

@@ -148,6 +148,11 @@ impl Sink for Intake<'_> {
     fn note(&mut self, note: String) {
         self.notes.add(note);
     }
+
+    fn doubt(&mut self, doubt: String) {
+        self.notes.doubt.get_or_insert_with(|| doubt.clone());
+        self.notes.add(doubt);
+    }
 }
 
 impl Intake<'_> {

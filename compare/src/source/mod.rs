@@ -57,6 +57,11 @@ pub trait Sink {
 
     /// Tells the user about something that was passed over, such as a title above the header.
     fn note(&mut self, note: String);
+
+    /// Tells the user about a sign that rows may be missing or cut short, although all that is there can be read.
+    fn doubt(&mut self, doubt: String) {
+        self.note(doubt);
+    }
 }
 
 /// One row's cells. Only those that are needed are asked for, so a source can decode them on demand.

@@ -164,7 +164,8 @@ impl Type {
         (Self::Uuid, "uuid"),
     ];
 
-    pub(crate) fn is_number(self) -> bool {
+    /// Whether it is an integer or a decimal.
+    pub fn is_number(self) -> bool {
         matches!(self, Self::Integer | Self::Decimal)
     }
 }

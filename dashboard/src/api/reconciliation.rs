@@ -86,7 +86,7 @@ pub(super) fn operations() -> Vec<Operation> {
         Operation::post(
             "/discrepancies/{id}/ignore",
             Role::Operator,
-            "Accepts it as it is, or for a large amount proposes a write-off",
+            "Accepts it as it is, or proposes a write-off unless the amount is small",
             ignore,
         )
         .takes([id(), reason().required(), version()])
@@ -98,6 +98,15 @@ pub(super) fn operations() -> Vec<Operation> {
                 "That is a write-off, so it waits for others to approve it.".into()
             }
         }),
+        Operation::post(
+            "/discrepancies/{id}/reopen",
+            Role::Operator,
+            "Takes back ignoring it, or its write-off",
+            reopen,
+        )
+        .takes([id(), reason().required()])
+        .returns("Discrepancy")
+        .says(|_| "It is open again.".into()),
         Operation::post("/discrepancies/{id}/comment", Role::Operator, "Adds a comment", comment)
             .takes([id(), text("text", "The comment").required()])
             .returns("Discrepancy")
@@ -262,6 +271,10 @@ async fn ignore(call: Call) -> Result<Value> {
     ))
 }
 
+async fn reopen(call: Call) -> Result<Value> {
+    Ok(json!(call.desk().reopen(&call.user, call.get("id")?, &call.get::<String>("reason")?).await?))
+}
+
 async fn comment(call: Call) -> Result<Value> {
     Ok(json!(call.desk().comment(&call.user, call.get("id")?, &call.get::<String>("text")?).await?))
 }
@@ -283,8 +296,9 @@ async fn propose(call: Call) -> Result<Value> {
 async fn shown(call: &Call, compensation: &Compensation) -> Result<Value> {
     let mut shown = json!(compensation);
     if call.dashboard.mask.is_on() {
-        shown[mask::CONTEXT] =
-            json!(call.desk().discrepancy(compensation.discrepancy).await?.evidence_of(compensation));
+        shown[mask::CONTEXT] = json!(
+            call.desk().as_stored().discrepancy(compensation.discrepancy).await?.evidence_of(compensation)
+        );
     }
     Ok(shown)
 }

@@ -47,7 +47,7 @@ pub(super) const SCHEMAS: &[(&str, &str)] = &[
     (
         "Run",
         "id:integer job:string period:string? key:string? status:string started_at:time duration_ms:integer? error:string?
-         left_rows:integer right_rows:integer counts:{integer} totals:[Total] changes:{integer} breaker:string? files:[File]
+         left_rows:integer right_rows:integer counts:{integer} totals:[Total] changes:{integer} breaker:string? doubt:string? files:[File]
          notes:[string]",
     ),
     ("Total", "currency:string left:decimal right:decimal only_left:decimal only_right:decimal mismatch:decimal duplicate:decimal tolerated:decimal"),
@@ -67,7 +67,12 @@ pub(super) const SCHEMAS: &[(&str, &str)] = &[
         "Compensation",
         "id:integer job:string discrepancy:integer key:{string?} version:integer status:string rule:string action:Action
          amount:decimal? currency:string needed:integer approvers:[string] proposer:string? note:string? attempts:integer
-         error:string? unconfirmed:boolean idempotency_key:string created_at:time updated_at:time",
+         error:string? unconfirmed:boolean idempotency_key:string created_at:time updated_at:time earlier:[EarlierRepair]",
+    ),
+    (
+        "EarlierRepair",
+        "id:integer job:string rule:string status:string amount:decimal? currency:string updated_at:time
+         same_idempotency_key:boolean",
     ),
     (
         "Action",

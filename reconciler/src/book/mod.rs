@@ -16,7 +16,8 @@ use shelves::Shelves;
 use tally::{Shifts, Tally};
 
 use crate::{
-    Changes, Compensation, CompensationStatus as C, DiscrepancyStatus as D, case::Case, rule::Policy,
+    Changes, Compensation, CompensationStatus as C, DiscrepancyStatus as D, Happened, case::Case,
+    rule::Policy,
 };
 
 /// A job's due work.
@@ -106,6 +107,10 @@ impl<'s> Book<'s> {
                     due.push(case.discrepancy.id.to_string());
                 }
             }
+            // The rules have their say on a discrepancy that a person has reopened.
+            if case.events.iter().any(|event| event.what == Happened::Reopened && event.actor.is_some()) {
+                due.push(case.discrepancy.id.to_string());
+            }
             events.extend(case.events.iter().map(|event| (case.discrepancy.id, event)));
         }
         let (new, old): (Vec<_>, Vec<_>) = compensations.into_iter().partition(|it| it.id == 0);
@@ -115,10 +120,12 @@ impl<'s> Book<'s> {
         Chore::Repair.queue(self.job).add(&mut self.tx, &due, Duration::ZERO).await
     }
 
-    /// Removes settled cases, with their timelines.
-    pub(crate) async fn remove(&mut self, ids: &[i64]) -> Result<()> {
+    /// Removes settled cases, with their timelines, and gives their compensations.
+    pub(crate) async fn remove(&mut self, ids: &[i64]) -> Result<Vec<Compensation>> {
+        let mut compensations = Vec::new();
         for case in self.cases(ids).await? {
             self.shelves.shift(&case.discrepancy, -1);
+            compensations.extend(case.compensations);
         }
         for (table, column) in
             [("events", "discrepancy"), ("compensations", "discrepancy"), ("discrepancies", "id")]
@@ -126,7 +133,7 @@ impl<'s> Book<'s> {
             let remove = sql(format!("DELETE FROM evenkeel_{table} WHERE {column} = ANY($1)"));
             remove.bind(Value::list(ids.iter().copied())).execute(&mut self.tx).await?;
         }
-        Ok(())
+        Ok(compensations)
     }
 
     /// Only the new cases that have a compensation need to know theirs.
@@ -227,10 +234,11 @@ impl<'s> Book<'s> {
     }
 }
 
-/// It is to be made, or a person has made it and the sides are to be looked at.
+/// It is to be made, or the sides are to be looked at because a person is to make it or has made it.
 fn needs_a_worker(before: Option<&Compensation>, after: &Compensation) -> bool {
     matches!(
         (before.map(|it| it.status), after.status),
-        (None | Some(C::Proposed | C::Failed), C::Approved) | (Some(C::Manual | C::Failed), C::Done)
+        (None | Some(C::Proposed | C::Failed), C::Approved | C::Manual)
+            | (Some(C::Manual | C::Failed), C::Done)
     )
 }

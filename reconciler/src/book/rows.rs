@@ -70,6 +70,7 @@ pub(crate) async fn compensations(select: Sql<'_>, on: &mut impl Executor) -> Re
             idempotency_key: row.get(17)?,
             created_at: row.get(18)?,
             updated_at: row.get(19)?,
+            earlier: Vec::new(),
             digest: row.get(20)?,
         })
     };

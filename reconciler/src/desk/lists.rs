@@ -1,6 +1,6 @@
 //! Reading runs, discrepancies and compensations.
 
-use evenkeel_store::{Error, Result, Value, sql};
+use evenkeel_store::{Error, Result, Sql, Value, sql};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -50,28 +50,31 @@ impl Desk {
 
     /// One discrepancy, with its compensations and its timeline.
     pub async fn discrepancy(&self, id: i64) -> Result<Dossier> {
+        let of_it = || rows::select_compensations().and("discrepancy = ?", Some(id)).push("ORDER BY id");
+        let compensations = self.current(|| self.select_compensations(of_it())).await?;
+        let discrepancy = self.discrepancies_by_id(&[id]).await?.pop();
+        let discrepancy =
+            discrepancy.ok_or_else(|| Error::Missing(format!("there is no discrepancy {id}")))?;
         let mut session = self.database.session().await?;
-        let case = rows::cases_by_id(&[id], Timestamp::now(), &mut session).await?.pop();
-        let case = case.ok_or_else(|| Error::Missing(format!("there is no discrepancy {id}")))?;
         // The two most frequent events are not stored, since the rows that they would repeat say it all.
         let event = |at, what, actor, note| Event { at, what, actor, note, evidence: None };
-        let mut timeline = vec![event(case.discrepancy.created_at, Happened::Found, None, None)];
+        let mut timeline = vec![event(discrepancy.created_at, Happened::Found, None, None)];
         timeline.extend(rows::events(id, &mut session).await?);
-        timeline.extend(case.compensations.iter().map(|it| {
+        timeline.extend(compensations.iter().map(|it| {
             let note =
                 it.note.as_ref().map_or_else(|| it.rule.clone(), |note| format!("{}: {note}", it.rule));
             event(it.created_at, Happened::Proposed, it.proposer.clone(), Some(note))
         }));
         timeline.sort_by_key(|event| event.at);
-        let files = Basis::of(case.discrepancy.run, &mut session).await?.report.files;
-        Ok(Dossier { discrepancy: case.discrepancy, compensations: case.compensations, timeline, files })
+        let files = Basis::of(discrepancy.run, &mut session).await?.report.files;
+        Ok(Dossier { discrepancy, compensations, timeline, files })
     }
 
     /// These compensations, newest first.
     pub async fn compensations_by_id(&self, ids: &[i64]) -> Result<Vec<Compensation>> {
         let select = rows::select_compensations()
             .and("id = ANY(?)", Some(Value::list(ids.iter().copied().chain([0]))));
-        rows::compensations(select.push("ORDER BY id DESC"), &mut self.database.session().await?).await
+        self.current(|| self.select_compensations(select.clone().push("ORDER BY id DESC"))).await
     }
 
     /// One compensation.
@@ -80,6 +83,10 @@ impl Desk {
             .await?
             .pop()
             .ok_or_else(|| Error::Missing(format!("there is no compensation {id}")))
+    }
+
+    async fn select_compensations(&self, select: Sql<'_>) -> Result<Vec<Compensation>> {
+        rows::compensations(select, &mut self.database.session().await?).await
     }
 
     /// A page of runs, newest first. For the next, pass the last one's `id` as `before`.

@@ -2,28 +2,37 @@
 //! so the rules about who may do what stand once.
 
 mod lists;
+mod recheck;
 mod search;
+
+use std::{collections::BTreeMap, sync::Arc};
 
 use evenkeel_ops::{Act, Role, User, remark};
 use evenkeel_store::{Database, Error, Result, quoted, sql};
 pub use lists::Dossier;
+use recheck::Depth;
 pub use search::{CompensationFilter, DiscrepancyFilter};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Compensation, Discrepancy, DiscrepancyStatus, Happened, Reconciler,
+    Compensation, CompensationStatus, Discrepancy, DiscrepancyStatus, Happened, Reconciler,
     book::Book,
     case::Case,
     rule::{Facts, Policy, Proposal},
     run::Basis,
+    worker::Worker,
 };
 
 /// Reads runs, discrepancies and compensations, and records people's decisions with an entry in the audit log.
-/// It only records: a [`Reconciler`] acts.
+/// It makes no compensation: a [`Reconciler`] does.
 #[derive(Clone, Debug)]
 pub struct Desk {
     database: Database,
+    /// The jobs whose sides it can read.
+    workers: BTreeMap<String, Arc<Worker>>,
+    /// Whether it brings compensations up to date before it gives them.
+    is_current: bool,
 }
 
 /// What came of ignoring a discrepancy.
@@ -33,7 +42,7 @@ pub struct Ignored {
     /// It is `ignored`, unless there is a write-off.
     #[serde(flatten)]
     pub discrepancy: Discrepancy,
-    /// For a large amount, the compensation that others must approve first.
+    /// Unless the amount is small, the compensation that others must approve first.
     pub write_off: Option<Compensation>,
 }
 
@@ -47,15 +56,28 @@ struct Decision<'a> {
 }
 
 impl Desk {
-    /// The desk of this database.
+    /// The desk of this database. Prefer [`Reconciler::desk`], which knows the jobs: this one cannot read their sides
+    /// before a person acts on a manual compensation, and only notices a file that was replaced.
     pub fn new(database: impl Into<Database>) -> Self {
-        Self { database: database.into() }
+        Self::with_jobs(database, BTreeMap::new())
+    }
+
+    pub(crate) fn with_jobs(database: impl Into<Database>, workers: BTreeMap<String, Arc<Worker>>) -> Self {
+        Self { database: database.into(), workers, is_current: true }
+    }
+
+    /// A desk that gives compensations just as they are stored: it reads no side, and finds no earlier repairs. It is
+    /// for programs, and not for showing people what to do.
+    #[must_use]
+    pub fn as_stored(&self) -> Self {
+        Self { is_current: false, ..self.clone() }
     }
 
     /// Adds an approval. A compensation never changes, so its id says exactly what is approved.
     pub async fn approve(&self, by: &User, id: i64, reason: Option<&str>) -> Result<Compensation> {
         by.require_person(Role::Approver)?;
         let reason = reason.map(|reason| remark("reason", reason)).transpose()?;
+        self.recheck_one(&self.as_stored().compensation(id).await?, Depth::BothSides).await?;
         self.on_compensation(by, "compensation.approve", id, reason, |case| case.approve(id, by, reason))
             .await
     }
@@ -69,10 +91,22 @@ impl Desk {
     }
 
     /// Records that a person has done a manual or a failed compensation. The sides are then read again.
+    /// It is refused if a corrected file has made the compensation needless.
     pub async fn complete(&self, by: &User, id: i64, note: Option<&str>) -> Result<Compensation> {
         by.require_person(Role::Operator)?;
         let note = note.map(|note| remark("note", note)).transpose()?;
-        self.on_compensation(by, "compensation.complete", id, note, |case| case.complete(id, by, note)).await
+        self.recheck_one(&self.as_stored().compensation(id).await?, Depth::Files).await?;
+        let completed = self
+            .on_compensation(by, "compensation.complete", id, note, |case| case.complete(id, by, note))
+            .await?;
+        if completed.status == CompensationStatus::Obsolete {
+            return Err(Error::Conflict(format!(
+                "compensation {id} is obsolete, since its record or its rule has changed, so do not make it. If it has \
+                 been made, it may have to be undone: discrepancy {} now says so",
+                completed.discrepancy
+            )));
+        }
+        Ok(completed)
     }
 
     /// Has a failed compensation tried again, under its approvals and its idempotency key.
@@ -81,7 +115,7 @@ impl Desk {
         self.on_compensation(by, "compensation.retry", id, None, |case| case.retry(id, by)).await
     }
 
-    /// Accepts a discrepancy as it is, until its evidence changes. For a large amount this only proposes a
+    /// Accepts a discrepancy as it is, until its evidence changes. Unless the amount is small, this only proposes a
     /// write-off. With `version`, it is refused if the evidence is no longer the one that the person saw.
     pub async fn ignore(&self, by: &User, id: i64, version: Option<i64>, reason: &str) -> Result<Ignored> {
         by.require_person(Role::Operator)?;
@@ -93,12 +127,18 @@ impl Desk {
             discrepancy: id,
             compensation: None,
         };
+        // The rules may have become stricter since the job last ran.
+        for discrepancy in self.discrepancies_by_id(&[id]).await? {
+            if let Some(worker) = self.workers.get(&discrepancy.job) {
+                worker.store_policy().await?;
+            }
+        }
         let mut case = self
             .decide(decision, |case, policy, basis| {
                 case.expect_undecided(version)?;
                 let facts = Facts::new(&case.discrepancy, &basis.layout)?;
-                if policy.is_large(&facts) {
-                    return case.propose(Proposal::write_off(policy.needed(&facts))?, by, reason);
+                if !policy.is_small(&facts) || case.active().is_some_and(|repair| repair.needed > 1) {
+                    return case.propose(Proposal::write_off(policy.needed(&facts), &facts)?, by, reason);
                 }
                 case.ignore(Some(by), Some(reason));
                 Ok(())
@@ -107,6 +147,20 @@ impl Desk {
         let write_off =
             case.compensations.pop().filter(|_| case.discrepancy.status != DiscrepancyStatus::Ignored);
         Ok(Ignored { discrepancy: case.discrepancy, write_off })
+    }
+
+    /// Takes back ignoring a discrepancy, or its write-off. Its rule then proposes a repair again.
+    pub async fn reopen(&self, by: &User, id: i64, reason: &str) -> Result<Discrepancy> {
+        by.require_person(Role::Operator)?;
+        let reason = remark("reason", reason)?;
+        let decision = Decision {
+            by,
+            action: "discrepancy.reopen",
+            reason: Some(reason),
+            discrepancy: id,
+            compensation: None,
+        };
+        Ok(self.decide(decision, |case, _, _| case.reopen(by, reason)).await?.discrepancy)
     }
 
     /// Adds a comment to the timeline.
@@ -153,7 +207,7 @@ impl Desk {
         reason: Option<&str>,
         change: impl FnOnce(&mut Case) -> Result<()>,
     ) -> Result<Compensation> {
-        let discrepancy = self.compensation(id).await?.discrepancy;
+        let discrepancy = self.as_stored().compensation(id).await?.discrepancy;
         let case = self
             .decide(Decision { by, action, reason, discrepancy, compensation: Some(id) }, |case, _, _| {
                 change(case)
@@ -186,7 +240,7 @@ impl Desk {
             return book.tx.rollback().await.and(Err(refusal));
         }
         book.save(std::slice::from_mut(&mut case)).await?;
-        let case = book.cases(&[id]).await?.pop().ok_or_else(missing)?;
+        let mut case = book.cases(&[id]).await?.pop().ok_or_else(missing)?;
         let subject =
             compensation.map_or_else(|| format!("discrepancy {id}"), |id| format!("compensation {id}"));
         Act::new(by, action, subject)
@@ -195,7 +249,10 @@ impl Desk {
             .after(state(&case, compensation))
             .record(&mut book.tx)
             .await?;
-        book.commit().await.map(|_| case)
+        book.commit().await?;
+        drop(session);
+        self.add_earlier(&mut case.compensations).await?;
+        Ok(case)
     }
 }
 
@@ -229,7 +286,7 @@ impl Reconciler {
             }
             let facts = Facts::new(&case.discrepancy, &basis.layout)?;
             let proposal = match rule {
-                None => Proposal::manual("by hand", reason.into(), 0)?,
+                None => Proposal::manual("by hand", reason.into(), 0, &facts)?,
                 Some(name) => {
                     let job = &self.worker(&case.discrepancy.job)?.job;
                     let rule = job.rule_named(name).filter(|rule| rule.suits(case.discrepancy.kind));

@@ -106,6 +106,15 @@ impl Desk {
         before: Option<i64>,
         limit: usize,
     ) -> Result<Vec<Compensation>> {
+        self.current(|| self.stored_compensations(filter, before, limit)).await
+    }
+
+    async fn stored_compensations(
+        &self,
+        filter: &CompensationFilter,
+        before: Option<i64>,
+        limit: usize,
+    ) -> Result<Vec<Compensation>> {
         let (jobs, mut session) = (self.jobs().await?, self.database.session().await?);
         let mut page = Page { table: "evenkeel_compensations", before, limit, ids: Vec::new() };
         let mut tx = session.snapshot().await?;

@@ -8,8 +8,12 @@ mod call;
 mod last_look;
 mod sql;
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
+use evenkeel_compare::Layout;
 use evenkeel_ops::AlertKind;
 use evenkeel_store::{Cause, Dialect, Error, Item, Result, RetryPolicy};
 use futures_util::{StreamExt, stream};
@@ -17,16 +21,21 @@ use jiff::Timestamp;
 use last_look::LastLook;
 
 use crate::{
-    Action, Changes, Compensation, CompensationStatus as C, DiscrepancyStatus as D, Rule,
+    Action, Changes, Compensation, CompensationStatus as C, DiscrepancyStatus as D, Rule, Stamp,
     book::{Book, Chore, rows},
     case::Case,
     look::Looked,
     rule::{Facts, Policy},
+    run::Basis,
     worker::{PATIENCE, Worker},
 };
 
 /// The attempts that are under way at once.
 const SIDE_BY_SIDE: usize = 8;
+/// For how long a look counts as just made.
+const FRESH: Duration = Duration::from_secs(1);
+/// How long the last look before an attempt may take, unless the rule allows its attempts more.
+const LOOK_LIMIT: Duration = Duration::from_secs(30);
 
 /// How an attempt ended.
 enum Attempted {
@@ -46,11 +55,16 @@ struct Task<'a> {
     action: Action,
     place: String,
     key: String,
+    /// Whether an earlier attempt may have taken effect.
+    is_repeat: bool,
 }
 
 /// What a batch's look gave.
 struct Checked {
     looked: Looked,
+    files: Vec<Stamp>,
+    began: Instant,
+    ended: Instant,
     /// For SQL that was attempted before, by discrepancy: whether it committed.
     applied: HashMap<i64, bool>,
 }
@@ -88,9 +102,8 @@ impl Worker {
     async fn check(&self, items: &[Item]) -> Result<Checked> {
         let ids: Vec<_> = items.iter().map(id).collect();
         let cases = rows::cases_by_id(&ids, Timestamp::now(), &mut self.database.session().await?).await?;
-        let (mut applied, mut acting) = (HashMap::new(), Vec::new());
+        let mut applied = HashMap::new();
         for compensation in cases.iter().filter_map(due) {
-            acting.push(compensation.discrepancy);
             if let (true, Action::Sql { on, .. }) = (compensation.unconfirmed, compensation.action.get()?) {
                 applied.insert(
                     compensation.discrepancy,
@@ -98,8 +111,11 @@ impl Worker {
                 );
             }
         }
-        self.refresh_files(&acting).await?;
-        Ok(Checked { looked: self.look(&ids, true).await?, applied })
+        let acting: Vec<_> = cases.iter().filter_map(Case::active).map(|it| it.discrepancy).collect();
+        let files = self.refresh_files(&acting).await?;
+        let began = Instant::now();
+        let looked = self.look(&ids, true).await?;
+        Ok(Checked { looked, files, began, ended: Instant::now(), applied })
     }
 
     async fn proceed(
@@ -110,10 +126,13 @@ impl Worker {
     ) -> Result<()> {
         let mut session = self.database.session().await?;
         let mut book = Book::open(&mut session, &self.name).await?;
+        // A long run may have kept the lock from us, while the sides moved on.
+        let is_stale = checked.as_ref().is_ok_and(|checked| checked.ended.elapsed() > FRESH);
         let (mut cases, mut tasks) = (Self::claimed_cases(&mut book, items).await?, Vec::new());
         for (at, case) in cases.iter_mut().enumerate() {
             let Some(item) = items.iter().find(|item| id(item) == case.discrepancy.id) else { continue };
             let next = match &mut checked {
+                Ok(_) if is_stale => Next::Again(Duration::ZERO),
                 Ok(checked) => self.decide(item, checked, &mut book, case).await?,
                 Err(error) => self.fail(item, error, 1, &mut book, case),
             };
@@ -125,37 +144,55 @@ impl Worker {
         book.save(&mut cases).await?;
         *changes += book.commit().await?;
         drop(session);
-        let bases = match checked {
-            Ok(checked) => checked.looked.bases,
+        let Checked { looked, files, began, .. } = match checked {
+            Ok(checked) => checked,
             Err(error) => return if error.cause() == Cause::Outage { Err(error) } else { Ok(()) },
         };
 
-        let last_looks: HashMap<_, _> =
-            bases.iter().map(|(run, basis)| (*run, LastLook::new(&self.job, &basis.layout))).collect();
+        let last_look =
+            |(run, basis): (&i64, &Basis)| (*run, LastLook::new(&self.job, &basis.layout, &files));
+        let last_looks: HashMap<_, _> = looked.bases.iter().map(last_look).collect();
         let mut attempts = Vec::new();
         for (item, at, task) in &tasks {
             let case = &cases[*at];
-            let last_look = &last_looks[&case.discrepancy.run];
-            attempts.push(async move {
-                let attempt = async {
-                    match task.action {
-                        Action::Sql { .. } => {
-                            self.apply(item, case, last_look, task.action.clone(), &task.key).await
-                        }
-                        _ => self.call(item, case, task).await,
-                    }
-                };
-                let late = |_| {
-                    Attempted::Unknown(Error::Later(format!("it took longer than {:?}", task.rule.timeout)))
-                };
-                (id(item), tokio::time::timeout(task.rule.timeout, attempt).await.unwrap_or_else(late))
-            });
+            let attempt = self.attempt_task(item, case, task, &last_looks[&case.discrepancy.run], began);
+            attempts.push(async move { (id(item), (attempt.await, task.is_repeat)) });
         }
         let one_writer = |task: &Task<'_>| matches!(task.action, Action::Sql { on, .. } if self.targets[on as usize].iter().any(|it| it.dialect() == Dialect::Sqlite));
         let width = if tasks.iter().any(|(_, _, task)| one_writer(task)) { 1 } else { SIDE_BY_SIDE };
         let outcomes = stream::iter(attempts).buffer_unordered(width).collect().await;
         self.record(&tasks.iter().map(|(item, ..)| (*item).clone()).collect::<Vec<_>>(), outcomes, changes)
             .await
+    }
+
+    /// `looked_at` is when the look at the task's batch began. Its turn may come long after that.
+    async fn attempt_task(
+        &self,
+        item: &Item,
+        case: &Case,
+        task: &Task<'_>,
+        last_look: &LastLook,
+        looked_at: Instant,
+    ) -> Attempted {
+        let (limit, is_sql) = (task.rule.timeout, matches!(task.action, Action::Sql { .. }));
+        if !is_sql || looked_at.elapsed() > FRESH {
+            match tokio::time::timeout(limit.max(LOOK_LIMIT), last_look.confirms_both(case)).await {
+                Ok(Ok(true)) => {}
+                Ok(Ok(false)) => return Attempted::Overtaken,
+                Ok(Err(error)) => return Attempted::Refused(error),
+                Err(_) => {
+                    return Attempted::Refused(Error::Unavailable("the sides did not answer in time".into()));
+                }
+            }
+        }
+        let attempt = async {
+            match is_sql {
+                true => self.apply(item, case, last_look, task.action.clone(), &task.key).await,
+                false => self.call(item, case, task).await,
+            }
+        };
+        let late = |_| Attempted::Unknown(Error::Later(format!("it took longer than {limit:?}")));
+        tokio::time::timeout(limit, attempt).await.unwrap_or_else(late)
     }
 
     /// The cases of those items that are still ours.
@@ -203,14 +240,11 @@ impl Worker {
             };
         };
 
-        let (status, facts) = (
-            case.discrepancy.status,
-            Facts::new(&case.discrepancy, &checked.looked.bases[&case.discrepancy.run].layout)?,
-        );
-        let task = match self.job.rule_named(&compensation.rule) {
-            Some(rule) if rule.propose(&self.job, &facts)?.digest == compensation.digest => Some(rule),
-            _ => None,
-        };
+        let (status, layout) = (case.discrepancy.status, &checked.looked.bases[&case.discrepancy.run].layout);
+        let facts = Facts::new(&case.discrepancy, layout)?;
+        let rule = self.job.rule_named(&compensation.rule);
+        let proposal = rule.map(|rule| rule.propose(&self.job, &facts)).transpose()?;
+        let task = rule.zip(proposal).filter(|(_, proposal)| proposal.digest == compensation.digest);
         let too_few = compensation.proposer.is_some()
             && i64::from(Policy::of(&self.job).needed(&facts)) > compensation.needed;
         let obstacle = match (task, compensation.action.get()?) {
@@ -226,16 +260,26 @@ impl Worker {
                 case.write_off();
                 return Ok(Next::Nothing);
             }
-            (Some(rule), _) => {
-                let key = compensation.idempotency_key.clone();
-                let (action, place) = rule.remedy.render(&self.job, &facts.keyed(&key))?;
-                return self.start(item, Task { rule, action, place, key }, book, case).await;
+            (Some((rule, proposal)), _) => {
+                if let Some(history) = checked.looked.histories.get(&case.discrepancy.id) {
+                    case.settle_key(&proposal, history);
+                }
+                let task = self.task(rule, case, layout)?;
+                return self.start(item, task, book, case).await;
             }
             (None, _) => "the rules give another action now",
         };
         case.abandon(obstacle);
         checked.looked.follow_rules(&self.job, case)?;
         Ok(Next::Nothing)
+    }
+
+    fn task<'a>(&self, rule: &'a Rule, case: &Case, layout: &Layout) -> Result<Task<'a>> {
+        let (key, is_repeat) =
+            due(case).map(|it| (it.idempotency_key.clone(), it.unconfirmed)).unwrap_or_default();
+        let (action, place) =
+            rule.remedy.render(&self.job, &Facts::new(&case.discrepancy, layout)?.keyed(&key))?;
+        Ok(Task { rule, action, place, key, is_repeat })
     }
 
     async fn start<'a>(
@@ -331,7 +375,7 @@ impl Worker {
     async fn record(
         &self,
         items: &[Item],
-        mut outcomes: HashMap<i64, Attempted>,
+        mut outcomes: HashMap<i64, (Attempted, bool)>,
         changes: &mut Changes,
     ) -> Result<()> {
         if items.is_empty() {
@@ -342,8 +386,10 @@ impl Worker {
         let mut cases = Self::claimed_cases(&mut book, items).await?;
         for case in &mut cases {
             let item = items.iter().find(|item| id(item) == case.discrepancy.id);
-            let Some((item, outcome)) = item.zip(outcomes.remove(&case.discrepancy.id)) else { continue };
-            if matches!(outcome, Attempted::Overtaken | Attempted::Refused(_)) {
+            let Some((item, (outcome, is_repeat))) = item.zip(outcomes.remove(&case.discrepancy.id)) else {
+                continue;
+            };
+            if !is_repeat && matches!(outcome, Attempted::Overtaken | Attempted::Refused(_)) {
                 case.rule_out_effect();
             }
             let next = match outcome {

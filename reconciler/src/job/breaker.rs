@@ -7,8 +7,10 @@ use serde::{Deserialize, Deserializer};
 
 use crate::{Limit, Stake};
 
-/// Up to this many differences, a share says little.
+/// A run with no match at all and more differences than this had the wrong input.
 const FEW: u64 = 10;
+/// On a quiet day, fewer differences than this pass any share and mean nothing.
+const FEWEST_FOR_A_SHARE: u64 = 3;
 
 /// How much drift in one run is plausible. Past any limit, its automatic compensations become proposals.
 #[derive(Clone, Debug, Deserialize)]
@@ -64,6 +66,11 @@ pub(crate) struct Drift {
 }
 
 impl Drift {
+    /// So many differences, whose amounts are not known.
+    pub(crate) fn of(count: u64) -> Self {
+        Self { count, ..Self::default() }
+    }
+
     pub(crate) fn add(&mut self, Stake { amount, currency }: &Stake) {
         self.count += 1;
         match (amount, self.amounts.get_mut(currency)) {
@@ -86,16 +93,11 @@ impl Breaker {
         let empty =
             Hand::BOTH.into_iter().zip([&summary.left, &summary.right]).find(|(_, side)| side.rows == 0);
         let share = count as f64 / keys as f64;
-        let missing = summary.counts.only_left.max(summary.counts.only_right).min(count);
-        let most_of_few = (count >= FEW / 2 && share > 0.5)
-            || (missing >= 3 && missing * 3 > keys)
-            || (count > 1 && count == keys);
+        let is_telling = count >= FEWEST_FOR_A_SHARE || (count > 1 && count == keys);
         let reason = match empty {
             _ if count == 0 => None,
             Some((hand, _)) if self.share < 1.0 => Some(format!("the {hand} side is empty")),
-            _ if share > self.share && (count > FEW || most_of_few) => {
-                Some(format!("{count} of {keys} keys differ"))
-            }
+            _ if share > self.share && is_telling => Some(format!("{count} of {keys} keys differ")),
             _ => None,
         };
         reason.filter(|_| self.on).or_else(|| self.judge_size(drift))

@@ -6,8 +6,10 @@ use evenkeel_compare::{Settings, Side, Source, Variables};
 use evenkeel_store::{DatabaseUrl, Dialect, Result};
 use jiff::{Timestamp, tz::TimeZone};
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 
-use super::Period;
+use super::{Period, period::zone_name};
+use crate::definition::Described;
 
 /// The bounds that stand in for "any time". Every database's timestamps can be compared with them.
 const ALL_TIME: [Timestamp; 2] = [Timestamp::constant(86_400, 0), Timestamp::constant(32_503_680_000, 0)];
@@ -117,6 +119,47 @@ impl Feed {
         let widens = settings.dialect().is_some() && settings.args.iter().all(|name| is_bound(name));
         (widens || self.has_lookup())
             && settings.filter.iter().flat_map(|text| Variables::names(text)).all(is_bound)
+    }
+
+    /// The settings that decide which rows it has and what they say, without logins and tokens.
+    pub(crate) fn describe(&self) -> Described {
+        let Some(it) = self.settings() else { return Described::new() };
+        // Instances may reach one database as different roles.
+        let address = |url: &DatabaseUrl| url.to_string().rsplit('@').next().unwrap_or_default().to_owned();
+        let words = |text: &String| text.split_whitespace().collect::<Vec<_>>().join(" ");
+        let texts = [
+            ("database", it.databases().map(address).collect::<Vec<_>>().join(", ")),
+            ("table", it.table.clone().unwrap_or_default()),
+            ("query", it.query.as_ref().map(words).unwrap_or_default()),
+            ("args", it.args.join(", ")),
+            ("file", it.file.join(", ")),
+            (
+                "url_sha256",
+                it.url.as_ref().map(|url| hex::encode(Sha256::digest(&url.0))).unwrap_or_default(),
+            ),
+            ("where", it.filter.clone().unwrap_or_default()),
+            ("timezone", it.timezone.as_ref().map(|zone| zone_name(&zone.0)).unwrap_or_default()),
+        ];
+        let others: [(&str, &dyn fmt::Debug); 15] = [
+            ("preset", &it.preset),
+            ("sheet", &it.sheet),
+            ("entry", &it.entry),
+            ("records", &it.records),
+            ("footer_rows", &it.footer_rows),
+            ("decimal_mark", &it.decimal_mark),
+            ("date_order", &it.date_order),
+            ("date_format", &it.date_format),
+            ("null", &it.null),
+            ("strip", &it.strip),
+            ("columns", &it.columns),
+            ("map", &it.map),
+            ("scale", &it.scale),
+            ("minor_units", &it.minor_units),
+            ("sum_by", &it.sum_by),
+        ];
+        let all = texts.into_iter().chain(others.map(|(name, value)| (name, format!("{value:?}"))));
+        let set = all.filter(|(_, text)| !["", "None", "0", "[]", "{}"].contains(&text.as_str()));
+        set.map(|(name, text)| (name.into(), text)).collect()
     }
 
     pub(crate) fn side(&self, period: &Period, reach: Reach) -> Result<Side> {

@@ -1,6 +1,6 @@
 //! Periods: the hours, days or months of a job's own zone, which clock changes make longer or shorter.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use evenkeel_store::{Error, Result, named, quoted};
 use jiff::{
@@ -47,6 +47,16 @@ pub(crate) struct Calendar<'a> {
     pub zone: &'a TimeZone,
     /// When one day ends and the next begins.
     pub cutoff: Time,
+}
+
+impl fmt::Display for Calendar<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} from {} in {}", self.unit, self.cutoff, zone_name(self.zone))
+    }
+}
+
+pub(super) fn zone_name(zone: &TimeZone) -> String {
+    zone.iana_name().map_or_else(|| zone.to_offset(Timestamp::UNIX_EPOCH).to_string(), Into::into)
 }
 
 fn out_of_range(error: jiff::Error) -> Error {

@@ -1,26 +1,26 @@
 //! The values that a rule can name.
 
-use std::collections::BTreeMap;
-
 use evenkeel_compare::{Decimal, Hand, Kind, Layout, Type, Variables};
 use evenkeel_ops::template;
 use evenkeel_store::{Dialect, Error, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::{Discrepancy, Evidence, Stake};
+use crate::{Discrepancy, Evidence, Stake, evidence::KeyValues};
 
 /// The names beside `key.FIELD`, `left.FIELD` and `right.FIELD`.
 pub(super) const PLAIN: [&str; 7] =
     ["job", "kind", "date", "stake", "difference", "currency", "idempotency_key"];
 
 /// One discrepancy, as rules see it.
+#[derive(Clone)]
 pub(crate) struct Facts<'a> {
     pub discrepancy: &'a Discrepancy,
     pub evidence: Evidence,
     pub layout: &'a Layout,
-    key: BTreeMap<String, Option<String>>,
+    key: KeyValues,
     idempotency_key: &'a str,
+    is_anonymous: bool,
 }
 
 /// The side and the field in `left.FIELD` or `right.FIELD`.
@@ -33,11 +33,35 @@ impl<'a> Facts<'a> {
     /// The idempotency key stays a placeholder, so that equal actions look equal.
     pub(crate) fn new(discrepancy: &'a Discrepancy, layout: &'a Layout) -> Result<Self> {
         let (evidence, key) = (discrepancy.evidence.get()?, discrepancy.key.get()?);
-        Ok(Self { discrepancy, evidence, layout, key, idempotency_key: "{idempotency_key}" })
+        Ok(Self {
+            discrepancy,
+            evidence,
+            layout,
+            key,
+            idempotency_key: "{idempotency_key}",
+            is_anonymous: false,
+        })
     }
 
     pub(crate) fn keyed(self, idempotency_key: &'a str) -> Self {
         Self { idempotency_key, ..self }
+    }
+
+    /// The same, without what can differ when one repair is found twice: the job's name, the date, and in the default
+    /// payload the fields that a repair may have changed.
+    pub(crate) fn anonymous(&self) -> Self {
+        Self { is_anonymous: true, ..self.clone() }
+    }
+
+    /// Which record it is: the key's values and the currency, whether or not that is a part of the key.
+    pub(crate) fn record(&self) -> Value {
+        let key = self.key.iter().filter(|(name, _)| Some(*name) != self.layout.currency.as_ref());
+        json!([key.map(|(_, value)| value).collect::<Vec<_>>(), self.discrepancy.stake.currency])
+    }
+
+    /// What is wrong with the record.
+    pub(crate) fn gist(&self) -> Value {
+        json!([self.discrepancy.kind, self.difference().map(Decimal::normalized)])
     }
 
     /// A value, or why it cannot be told.
@@ -45,6 +69,7 @@ impl<'a> Facts<'a> {
         let Discrepancy { job, kind, period, stake, .. } = self.discrepancy;
         let Some((source, field)) = name.split_once('.') else {
             return Ok(match name {
+                "job" | "date" if self.is_anonymous => Some(name.into()),
                 "job" => Some(job.clone()),
                 "kind" => Some(kind.to_string()),
                 "date" => period.clone(),
@@ -59,7 +84,12 @@ impl<'a> Facts<'a> {
         if let Some(value) = self.key.get(field) {
             return Ok(value.clone());
         }
-        let rows = self.evidence.rows(if source == "left" { Hand::Left } else { Hand::Right });
+        let hand = if source == "left" { Hand::Left } else { Hand::Right };
+        let rows = self.evidence.rows(hand);
+        let is_split_sum = rows.len() > 1 && self.layout.summed[hand as usize] && *kind != Kind::Duplicate;
+        if is_split_sum && Some(field) == self.layout.amount.as_ref() {
+            return Ok(self.evidence.sum(hand, field, &self.key).map(|sum| sum.to_string()));
+        }
         let mut values = rows.iter().map(|row| row.values.get(field).ok_or_else(unknown));
         let first = values.next().transpose()?.cloned().flatten();
         let only_a_part =
@@ -74,12 +104,7 @@ impl<'a> Facts<'a> {
     fn difference(&self) -> Option<Decimal> {
         let Stake { amount, currency } = &self.discrepancy.stake;
         let field = self.layout.amount.as_ref().filter(|_| amount.is_some() && !currency.contains('/'))?;
-        let sum = |hand| {
-            self.evidence.rows(hand).iter().try_fold(Decimal::ZERO, |sum, row| {
-                Some(&sum + &row.values.get(field)?.as_ref()?.parse().ok()?)
-            })
-        };
-        Some(&sum(Hand::Left)? - &sum(Hand::Right)?)
+        self.evidence.gap(field, &self.key)
     }
 
     /// A value as this database reads it from text.
@@ -112,6 +137,9 @@ impl<'a> Facts<'a> {
     /// A JSON template filled in, or without one, all that is known. A string that is one placeholder can become null.
     pub(super) fn json(&self, template: Option<&Value>) -> Result<Value> {
         let Some(template) = template else {
+            if self.is_anonymous {
+                return Ok(self.gist());
+            }
             let Discrepancy { job, kind, period, stake, .. } = self.discrepancy;
             let values = |hand| self.evidence.rows(hand).first().map(|row| &row.values);
             return Ok(json!({

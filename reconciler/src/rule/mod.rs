@@ -8,7 +8,7 @@ mod section;
 use std::time::Duration;
 
 pub use approvals::{Approvals, Limit, Tier};
-use evenkeel_compare::{Condition, Hand, Kind};
+use evenkeel_compare::{Condition, Hand, Kind, Layout};
 use evenkeel_store::{Result, RetryPolicy};
 pub(crate) use facts::Facts;
 pub(crate) use remedy::target;
@@ -16,7 +16,7 @@ pub use remedy::{Call, Publication, Remedy, Repair};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Action, Job};
+use crate::{Action, Compensation, Evidence, Job, idempotency::Identity};
 
 /// Gives the discrepancies that it matches a compensation.
 #[derive(Clone, Debug, Deserialize)]
@@ -46,22 +46,30 @@ pub(crate) struct Proposal {
     pub action: Action,
     pub needed: u8,
     pub digest: String,
+    pub identity: Identity,
     pub repeatable: bool,
 }
 
 impl Proposal {
-    fn new(rule: &str, action: Action, place: &str, needed: u8) -> Result<Self> {
-        let digest = Sha256::digest(serde_json::to_vec(&(rule, &action, place, needed))?);
-        Ok(Self { rule: rule.into(), action, needed, digest: hex::encode(&digest[..16]), repeatable: false })
+    fn new(rule: &str, action: Action, place: &str, needed: u8, identity: Identity) -> Result<Self> {
+        let digest = hex::encode(&Sha256::digest(serde_json::to_vec(&(rule, &action, place, needed))?)[..16]);
+        Ok(Self { rule: rule.into(), action, needed, digest, identity, repeatable: false })
     }
 
-    pub(crate) fn write_off(needed: u8) -> Result<Self> {
-        Self::new("write-off", Action::WriteOff, "", needed)
+    pub(crate) fn write_off(needed: u8, facts: &Facts<'_>) -> Result<Self> {
+        Self::new("write-off", Action::WriteOff, "", needed, Identity::of_task(&Action::WriteOff, facts))
     }
 
     /// One that a person does.
-    pub(crate) fn manual(rule: &str, instructions: String, needed: u8) -> Result<Self> {
-        Self::new(rule, Action::Manual { instructions }, "", needed)
+    pub(crate) fn manual(rule: &str, instructions: String, needed: u8, facts: &Facts<'_>) -> Result<Self> {
+        let action = Action::Manual { instructions };
+        let identity = Identity::of_task(&action, facts);
+        Self::new(rule, action, "", needed, identity)
+    }
+
+    /// Whether its compensation is meant to take effect even if an equal one has.
+    pub(crate) fn is_anew(&self, compensation: &Compensation) -> bool {
+        self.repeatable || compensation.proposer.is_some()
     }
 }
 
@@ -139,6 +147,16 @@ impl Rule {
         Self { timeout, ..self }
     }
 
+    /// Whether what it is for is gone from a difference that remains. A rule that `settles` mends nothing.
+    pub(crate) fn has_mended(&self, kind: Kind, evidence: &Evidence, layout: &Layout) -> bool {
+        let differs =
+            |name: &String| layout.slot(name).is_some_and(|slot| evidence.fields.contains(&slot.name));
+        let fields = &self.trigger.fields;
+        !self.settles
+            && kind == Kind::Mismatch
+            && (!self.suits(kind) || !(fields.is_empty() || fields.iter().any(differs)))
+    }
+
     /// Says what is wrong with it, or which of the rows' fields it names.
     pub(crate) fn check(&self, job: &Job) -> Result<Vec<String>, String> {
         let Trigger { when, fields, condition } = &self.trigger;
@@ -197,12 +215,13 @@ impl Rule {
         match self.trigger.matches(facts).and_then(|_| self.remedy.render(job, facts)) {
             Ok((action, place)) => Ok(Proposal {
                 repeatable: self.repeatable,
-                ..Proposal::new(&self.name, action, &place, needed)?
+                ..Proposal::new(&self.name, action, &place, needed, Identity::of(self, job, facts)?)?
             }),
             Err(error) => Proposal::manual(
                 &self.name,
                 format!("The rule cannot be applied: {error}. Settle it by hand."),
                 needed,
+                facts,
             ),
         }
     }
@@ -272,11 +291,13 @@ impl Policy {
         self.approvals(facts).map_or(0, |approvals| approvals.needed(&facts.discrepancy.stake)).max(1)
     }
 
-    /// Whether ignoring it is a write-off: its amount is past the job's limit, or past its rule's first tier.
-    pub(crate) fn is_large(&self, facts: &Facts<'_>) -> bool {
+    /// Whether one person may ignore it alone: its amount is known, within the job's limit and within its rule's first
+    /// tier, and its repair would need no more than one person.
+    pub(crate) fn is_small(&self, facts: &Facts<'_>) -> bool {
         let stake = &facts.discrepancy.stake;
-        facts.layout.amount.is_some()
-            && (!self.write_off.allows(stake)
-                || self.approvals(facts).is_some_and(|approvals| approvals.tier(stake) > 0))
+        self.write_off.allows(stake)
+            && self
+                .approvals(facts)
+                .is_none_or(|approvals| approvals.tier(stake) == 0 && approvals.needed(stake) <= 1)
     }
 }

@@ -1,7 +1,7 @@
 //! Hashes of the files that a run reads. They tie stored rows to a bill, and show when it has been replaced.
 
 use std::{
-    fs::File,
+    fs::{File, Metadata},
     io::{self, BufRead, BufReader},
     path::Path,
 };
@@ -17,13 +17,21 @@ pub(crate) fn list(hand: Hand, side: &Side) -> Result<Vec<Stamp>> {
     let mut stamps = Vec::new();
     for path in side.paths()? {
         let metadata = path.metadata().map_err(|error| unreadable(&path, &error))?;
-        let (size, modified) =
-            (metadata.len(), metadata.modified().ok().and_then(|time| time.try_into().ok()));
-        let stamp =
-            Stamp { side: hand, path: path.to_string_lossy().into(), size, modified, sha256: String::new() };
-        stamps.extend(metadata.is_file().then_some(stamp));
+        stamps.extend(stamp(hand, &path, &metadata));
     }
     Ok(stamps)
+}
+
+fn stamp(side: Hand, path: &Path, metadata: &Metadata) -> Option<Stamp> {
+    let modified = metadata.modified().ok().and_then(|time| time.try_into().ok());
+    let path = path.to_string_lossy().into();
+    metadata.is_file().then(|| Stamp { side, path, size: metadata.len(), modified, sha256: String::new() })
+}
+
+/// The same file as it is now, not yet hashed, if it is still there.
+pub(crate) fn look_again(earlier: &Stamp) -> Option<Stamp> {
+    let path = Path::new(&earlier.path);
+    stamp(earlier.side, path, &path.metadata().ok()?)
 }
 
 pub(super) async fn hashed(mut stamps: Vec<Stamp>) -> Result<Vec<Stamp>> {

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use evenkeel_compare::{Hand, Kind, Layout};
+use evenkeel_compare::{Hand, Kind};
 use evenkeel_store::{Result, Value};
 use futures_util::future::try_join;
 use jiff::Timestamp;
@@ -15,16 +15,17 @@ use super::{Change, spool::Entry};
 use crate::{
     Compensation, Discrepancy, DiscrepancyStatus as D, Evidence, Job, Json, Key, Stake,
     book::{Book, rows},
-    case::{Case, Finding, Look},
+    case::{Case, Finding, Grounds, Look},
+    history::History,
     job::Drift,
     look::{self, Subject},
+    proof::Proof,
 };
 
 const PREVIEW: usize = 1000;
 
 pub(super) struct Merge<'a> {
     pub job: &'a Job,
-    pub layout: &'a Layout,
     pub look: Look<'a>,
     /// The periods before and after, if a row near the cut-off is to wait for them.
     pub neighbours: [Option<String>; 2],
@@ -35,11 +36,22 @@ pub(super) struct Merge<'a> {
     /// Whether the job has any discrepancy stored.
     pub any_stored: bool,
     pub dry_run: bool,
-    /// Why nothing is automatic, once that is known.
+    pub one_key: bool,
+    /// Whether the run's own period has ended, and nothing speaks against it so far.
+    pub is_whole: bool,
+    /// Why none of the discrepancies that it finds is ever repaired without people.
+    pub lasting_doubt: Option<&'a str>,
+    /// Why its input may not be whole.
+    pub doubt: Option<&'a str>,
+    /// Why the breaker has tripped, once that is known.
     pub hold: Option<String>,
+    /// For the keys of the latest entries.
+    pub proof: Proof,
     pub drift: Drift,
     /// The hashes of the keys that got an automatic compensation before it was.
     pub automatic: Vec<i64>,
+    /// The same for those whose automatic compensation was made to wait for its proof.
+    pub unproven: Vec<i64>,
     pub preview: Vec<Change>,
     /// The last discrepancy that was looked at, for a run of one key.
     pub last: Option<(i64, Key)>,
@@ -70,6 +82,7 @@ impl Merge<'_> {
         let mut hashes: Vec<_> = entries.iter().map(|(hash, _)| *hash).collect();
         hashes.dedup();
         let stored = if self.any_stored { self.load(book, hashes).await? } else { Vec::new() };
+        self.proof = self.read_proof(book, entries, &stored).await?;
         let (mut earlier, job, now) = (std::mem::take(&mut self.unsaved), book.job, book.now);
         let ((), cases) = try_join(book.save(&mut earlier), self.decide(stored, entries, job, now)).await?;
         if self.dry_run {
@@ -78,6 +91,41 @@ impl Merge<'_> {
             self.unsaved = cases;
         }
         Ok(())
+    }
+
+    async fn read_proof(
+        &self,
+        book: &mut Book<'_>,
+        entries: &[(i64, Option<Entry<'_>>)],
+        stored: &[Case],
+    ) -> Result<Proof> {
+        let needs_proof = Kind::ALL.map(|kind| self.job.may_need_proof(kind));
+        if self.hold.is_some() || self.doubt.is_some() || !needs_proof.contains(&true) {
+            return Ok(Proof::default());
+        }
+        let found = entries
+            .iter()
+            .filter(|(_, entry)| entry.and_then(|it| it.kind).is_some_and(|it| needs_proof[it as usize]));
+        let hashes: Vec<_> =
+            found.map(|(hash, _)| *hash).chain(stored.iter().map(|case| case.discrepancy.hash)).collect();
+        let proof = Proof::read(book.job, &hashes, &mut book.tx).await?;
+        Ok(match self.period().filter(|_| !self.one_key) {
+            Some(period) => proof.with_run(period, self.is_whole),
+            None => proof,
+        })
+    }
+
+    /// A run does not look into other discrepancies. The worker that is given an automatic compensation does.
+    pub(super) fn follow_rules(&self, case: &mut Case, looks_ahead: bool) -> Result<()> {
+        let (doubt, history) = (self.hold.as_deref().or(self.doubt), &History::default());
+        case.follow_rules(Grounds {
+            job: self.job,
+            layout: self.look.layout,
+            proof: &self.proof,
+            history,
+            doubt,
+            looks_ahead,
+        })
     }
 
     async fn decide(
@@ -131,9 +179,15 @@ impl Merge<'_> {
                     .doubt
                     .get_or_insert_with(|| "one side is whole, and the other only a period".into());
             }
-            look::follow_rules(self.job, self.layout, case, self.hold.as_deref())?;
-            if case.active().is_some_and(|it| it.id == 0 && it.status == crate::CompensationStatus::Approved)
-            {
+            if case.discrepancy.checked_at == self.look.at && case.discrepancy.doubt.is_none() {
+                case.discrepancy.doubt = self.lasting_doubt.map(Into::into);
+            }
+            let was_open = case.discrepancy.status == D::Open;
+            self.follow_rules(case, false)?;
+            if was_open && case.discrepancy.status == D::Waiting {
+                self.unproven.push(case.discrepancy.hash);
+            }
+            if case.active().is_some_and(Compensation::is_automatic) {
                 self.automatic.push(case.discrepancy.hash);
             }
         }
@@ -175,7 +229,8 @@ impl Merge<'_> {
             {
                 let (feed, rows) = (self.job.feed(hand), evidence.rows_mut(hand));
                 // In a table, a row that turns up in a second period has moved. In a second bill, it is doubled.
-                let adds_up = self.job.is_sliced() && (feed.is_file() || self.layout.summed[hand as usize]);
+                let adds_up =
+                    self.job.is_sliced() && (feed.is_file() || self.look.layout.summed[hand as usize]);
                 if feed.is_periodic() && (rows.is_empty() || adds_up) {
                     let others = stored.rows(hand).iter().filter(|row| row.period.as_deref() != Some(period));
                     kept += others.clone().count();
@@ -200,7 +255,7 @@ impl Merge<'_> {
             }
         }
         if !subjects.is_empty() {
-            complete.extend(mixed.into_iter().zip(look::judge(self.job, self.layout, subjects).await?));
+            complete.extend(mixed.into_iter().zip(look::judge(self.job, self.look.layout, subjects).await?));
         }
         Ok(complete)
     }
@@ -219,7 +274,7 @@ impl Merge<'_> {
         // With a grace period, no dry run would show a rule otherwise.
         if status == D::Waiting {
             case.discrepancy.status = D::Open;
-            look::follow_rules(self.job, self.layout, &mut case, self.hold.as_deref())?;
+            self.follow_rules(&mut case, true)?;
         }
         let (Discrepancy { key, kind, stake, .. }, new) = (&case.discrepancy, case.active().filter(is_new));
         if same && new.is_none() {

@@ -5,8 +5,9 @@ mod merge;
 mod read;
 mod record;
 mod refresh;
-mod spool;
+pub(crate) mod spool;
 mod store;
+mod survey;
 
 use std::time::Duration;
 

@@ -15,6 +15,7 @@ use crate::{
     DiscrepancyStatus as D, Evidence, Job, Period, Stake,
     book::shelves::bays,
     discrepancy::{job_seed, key_hash},
+    evidence,
     job::Reach,
     look,
     worker::Worker,
@@ -26,6 +27,8 @@ pub(super) struct Reading {
     pub summary: Summary,
     pub layout: Layout,
     pub files: Vec<Stamp>,
+    /// The hashes of all the keys on each side whose keys are remembered.
+    pub keys: [Option<Spool>; 2],
 }
 
 impl Worker {
@@ -41,12 +44,19 @@ impl Worker {
         }
         let stamps = list_files(&sides)?;
         let mut spool = Spool::new();
+        let is_whole_period = order.period.is_some() && order.key.is_none() && !order.dry_run;
+        let mut keys =
+            Hand::BOTH.map(|hand| (is_whole_period && self.job.remembers_keys(hand)).then(Spool::new));
         let comparison = Comparison::new(sides[0].clone(), sides[1].clone(), self.job.matching.clone());
         let comparison = match &order.key {
             Some(key) => comparison.only(key).with_equal(),
             None => {
                 self.mark_stored(order, &mut spool).await?;
-                if spool.has_marks() { comparison.with_equal() } else { comparison }
+                if spool.has_marks() || keys.iter().any(Option::is_some) {
+                    comparison.with_equal()
+                } else {
+                    comparison
+                }
             }
         };
         let (mut differences, files) =
@@ -63,6 +73,11 @@ impl Worker {
         while let Some(batch) = differences.next().await? {
             for pair in batch.pairs() {
                 let hash = writer.hash(pair);
+                for (hand, keys) in Hand::BOTH.into_iter().zip(&mut keys) {
+                    if let Some(keys) = keys.as_mut().filter(|_| pair.count(hand) > 0) {
+                        keys.add_bare(hash)?;
+                    }
+                }
                 if pair.difference().is_some() || order.key.is_some() || spool.may_be_marked(hash) {
                     spool.add(hash, writer.entry(pair))?;
                     any = true;
@@ -90,7 +105,7 @@ impl Worker {
                 )?;
             }
         }
-        Ok(Reading { spool, summary: differences.summary().await?, layout, files })
+        Ok(Reading { spool, summary: differences.summary().await?, layout, files, keys })
     }
 
     /// Marks the discrepancies on which this run's silence says something.
@@ -187,8 +202,7 @@ impl<'a> Writer<'a> {
         let mut times = Vec::new();
         for (hand, field) in Hand::BOTH.into_iter().filter_map(|hand| Some((hand, self.booked?))) {
             let Some(row) = pair.row(hand) else { continue };
-            let in_key = || pair.key().find(|(name, _)| *name == field).map(|(_, value)| value);
-            match row.get(field).or_else(in_key) {
+            match evidence::value(pair, row, field) {
                 Some(Value::Instant(time)) => {
                     // A time that named no zone was taken as UTC, and may as well be the job's.
                     let zoneless =

@@ -68,6 +68,8 @@ pub struct Report {
     pub changes: Changes,
     /// Why the breaker tripped, if it did.
     pub breaker: Option<String>,
+    /// Why its input may not be whole, so that nothing is repaired from it without approval.
+    pub doubt: Option<String>,
     /// The files that it read.
     pub files: Vec<Stamp>,
     /// What it passed over.
@@ -158,6 +160,7 @@ impl Changes {
             (Some(C::Approved), C::Proposed) => {
                 (self.automatic, self.proposed) = (self.automatic.saturating_sub(1), self.proposed + 1);
             }
+            (Some(C::Manual), C::Proposed) => {}
             (_, C::Proposed | C::Manual) => self.proposed += 1,
             (None, C::Approved) => self.automatic += 1,
             (_, C::Done) => self.done += 1,
@@ -184,6 +187,13 @@ impl AddAssign for Changes {
 }
 
 impl Run {
+    /// Whether it compared the whole of this period, after its end and on input that looked right.
+    pub(crate) fn has_settled(&self, period: &Period) -> bool {
+        self.started_at >= period.end.timestamp()
+            && self.report.breaker.is_none()
+            && self.report.doubt.is_none()
+    }
+
     pub(crate) fn select<'a>() -> Sql<'a> {
         sql(
             "SELECT id, job, period, record_key, status, started_at, finished_at, error, report FROM evenkeel_runs WHERE TRUE",
@@ -247,7 +257,7 @@ pub(crate) async fn latest(job: &str, period: &str, on: &mut impl Executor) -> R
 /// Whether a period has been compared whole, after its end and on input that looked right.
 pub(crate) async fn is_settled(job: &str, period: &Period, on: &mut impl Executor) -> Result<bool> {
     let latest = latest(job, &period.name, on).await?;
-    Ok(latest.is_some_and(|run| run.started_at >= period.end.timestamp() && run.report.breaker.is_none()))
+    Ok(latest.is_some_and(|run| run.has_settled(period)))
 }
 
 /// What it takes to understand the evidence that a run gave.
@@ -257,6 +267,11 @@ pub(crate) struct Basis {
 }
 
 impl Basis {
+    /// Why nothing that the run found is repaired without people.
+    pub(crate) fn doubt(&self) -> Option<&str> {
+        self.report.breaker.as_deref().or(self.report.doubt.as_deref())
+    }
+
     pub(crate) async fn of(run: i64, on: &mut impl Executor) -> Result<Self> {
         let row =
             sql("SELECT layout, report FROM evenkeel_runs WHERE id = $1").bind(run).optional(on).await?;

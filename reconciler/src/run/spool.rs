@@ -12,7 +12,7 @@ use std::{
 use evenkeel_compare::Kind;
 use evenkeel_store::{Error, Result};
 
-const BUCKET_BITS: u32 = 10;
+pub(crate) const BUCKET_BITS: u32 = 10;
 const MEMORY: usize = 32 << 20;
 /// With a million marks, one other key in 17 is kept in vain.
 const FILTER_BITS: usize = 1 << 24;
@@ -36,7 +36,7 @@ struct Bucket {
     bytes: Vec<u8>,
 }
 
-pub(super) struct Spool {
+pub(crate) struct Spool {
     /// The last is given out first.
     buckets: Vec<Bucket>,
     held: usize,
@@ -46,7 +46,7 @@ pub(super) struct Spool {
 
 /// The entries and marks of a range of hashes.
 #[derive(Default)]
-pub(super) struct Sheaf(Vec<u8>);
+pub(crate) struct Sheaf(Vec<u8>);
 
 impl Spool {
     pub(super) fn new() -> Self {
@@ -58,6 +58,11 @@ impl Spool {
     pub(super) fn mark(&mut self, hash: i64) -> Result<()> {
         self.marked.resize(FILTER_BITS / 64, 0);
         self.marked[hash as usize % FILTER_BITS / 64] |= 1 << (hash & 63);
+        self.add_bare(hash)
+    }
+
+    /// Adds a hash with no entry.
+    pub(super) fn add_bare(&mut self, hash: i64) -> Result<()> {
         self.append(hash, u8::MAX, &[])
     }
 
@@ -107,7 +112,7 @@ impl Spool {
     }
 
     /// The next range, of at least `bytes` unless it is the last.
-    pub(super) fn take(&mut self, bytes: usize) -> Result<Option<Sheaf>> {
+    pub(crate) fn take(&mut self, bytes: usize) -> Result<Option<Sheaf>> {
         let mut sheaf = Sheaf::default();
         while sheaf.0.len() < bytes
             && let Some(bucket) = self.buckets.pop()
@@ -124,6 +129,11 @@ impl Spool {
 }
 
 impl Sheaf {
+    /// The hashes of a spool that has no entries. Those of one bucket come together.
+    pub(crate) fn bare_hashes(&self) -> impl Iterator<Item = i64> {
+        self.0.as_chunks::<9>().0.iter().map(|[hash @ .., _]| i64::from_le_bytes(*hash))
+    }
+
     /// Each hash, ascending, with its entry or with `None` for a mark.
     pub(super) fn entries(&self) -> Result<Vec<(i64, Option<Entry<'_>>)>> {
         let (mut rest, mut entries) = (&self.0[..], Vec::new());

@@ -13,12 +13,17 @@ use crate::{
     book::{Book, shelves::bay},
     case::Look,
     job::Drift,
+    proof::{
+        Proof,
+        keys::{self, ReadPeriod},
+    },
     worker::Worker,
 };
 
 const SHEAF_BYTES: usize = 2 << 20;
 /// The keys in one statement.
 const KEYS: usize = 10_000;
+const REDEFINED: &str = "the job's key, sides or fields changed after these records were first compared";
 
 impl Worker {
     /// For a run of one key, gives its discrepancy.
@@ -29,7 +34,12 @@ impl Worker {
         reading: Reading,
         lease: Option<&Lease>,
     ) -> Result<Option<Discrepancy>> {
-        let Reading { mut spool, summary, layout, files } = reading;
+        let Reading { mut spool, summary, layout, files, keys } = reading;
+        if let Some(period) =
+            order.period.as_ref().filter(|_| !order.dry_run && self.may_need_proof(&summary))
+        {
+            self.survey_around(period, &self.job.with_neighbours(period.clone())?[1..], &layout).await?;
+        }
         let mut session = self.database.session().await?;
         let mut book = Book::open(&mut session, &self.name).await?;
         let period = order.period.as_ref().map(|period| period.name.as_str());
@@ -45,18 +55,25 @@ impl Worker {
             expected = None;
         }
         let any_stored = sql("SELECT 1 FROM evenkeel_shelves WHERE job = $1 LIMIT 1").bind(&self.name);
+        let redefined = self.ran_under_another_definition(order.period.as_ref(), &mut book.tx).await?;
+        let doubt = summary.doubts.first().cloned();
         let mut merge = Merge {
             job: &self.job,
-            layout: &layout,
-            look: Look { at: run.started_at, job: &self.job, run: Some((run.id, period)) },
+            look: Look { at: run.started_at, job: &self.job, layout: &layout, run: Some((run.id, period)) },
             neighbours: self.neighbours(order, &mut book).await?,
             trusts_absence: !self.job.breaker.distrusts_absence(&summary),
             expected,
             any_stored: any_stored.optional(&mut book.tx).await?.is_some(),
             dry_run: order.dry_run,
+            one_key: order.key.is_some(),
+            is_whole: order.period.as_ref().is_some_and(|period| period.end.timestamp() <= run.started_at),
+            lasting_doubt: redefined.then_some(REDEFINED),
+            doubt: doubt.as_deref(),
+            proof: Proof::default(),
             hold: self.known_doubt(order, &summary, &mut book).await?,
             drift: Drift::default(),
             automatic: Vec::new(),
+            unproven: Vec::new(),
             preview: Vec::new(),
             last: None,
             unsaved: Vec::new(),
@@ -87,6 +104,11 @@ impl Worker {
         if expected.is_some() && counts.differences() > 0 {
             notes.push("one side is read whole, so its rows of other periods differ too; a `query` with `period.start` and `period.end` leaves them out".into());
         }
+        if let Some(doubt) =
+            merge.doubt.or(merge.lasting_doubt).filter(|_| !self.job.compensations.is_empty())
+        {
+            notes.push(format!("nothing that this run finds is repaired without approval, since {doubt}"));
+        }
         let (changes, preview) = (book.changes, std::mem::take(&mut merge.preview));
         run.status = RunStatus::Succeeded;
         run.report = Report {
@@ -96,6 +118,7 @@ impl Worker {
             totals,
             changes,
             breaker,
+            doubt: doubt.clone(),
             files,
             notes,
             preview,
@@ -112,8 +135,17 @@ impl Worker {
                 .into_iter()
                 .map(|case| case.discrepancy)
                 .find(|it| it.key == key);
-        } else if let Some(period) = period.filter(|_| run.report.breaker.is_none()) {
-            self.release(period, &mut book).await?;
+        }
+        if let Some(period) = order.period.as_ref().filter(|_| order.key.is_none()) {
+            let read = ReadPeriod {
+                whole: run.has_settled(period),
+                read_at: run.started_at,
+                files: run.report.files.clone(),
+            };
+            keys::remember(&self.name, &period.name, &read, keys, &mut book.tx).await?;
+            if read.whole {
+                self.release(&period.name, &mut book).await?;
+            }
         }
         run.finish(Some(&layout), &mut book.tx).await?;
         if let Some(lease) = lease {
@@ -121,6 +153,12 @@ impl Worker {
         }
         book.commit().await?;
         Ok(checked)
+    }
+
+    /// Whether a rule may act on something that this run has found, and needs the neighbouring periods for that.
+    fn may_need_proof(&self, Summary { counts, .. }: &Summary) -> bool {
+        let found = [counts.only_left, counts.only_right, counts.mismatch, counts.duplicate];
+        Kind::ALL.into_iter().zip(found).any(|(kind, count)| count > 0 && self.job.may_need_proof(kind))
     }
 
     /// Leaves only the grace period to the discrepancies that have waited for this period.
@@ -212,20 +250,25 @@ impl Worker {
         book: &mut Book<'_>,
     ) -> Result<()> {
         if order.dry_run {
-            let is_manual = |change: &super::Change| {
-                matches!(change.action.as_ref().map(crate::Json::get), Some(Ok(crate::Action::Manual { .. })))
-            };
-            merge
-                .preview
-                .iter_mut()
-                .filter(|it| it.needed == Some(0) && !is_manual(it))
-                .for_each(|it| it.needed = Some(1));
+            merge.preview.iter_mut().filter(|it| it.needed == Some(0)).for_each(|it| it.needed = Some(1));
             book.changes.proposed += std::mem::take(&mut book.changes.automatic);
             return Ok(());
         }
         for hashes in merge.automatic.chunks(KEYS) {
             let mut cases = merge.load(book, hashes.to_vec()).await?;
             cases.iter_mut().for_each(|case| case.hold(reason));
+            book.save(&mut cases).await?;
+        }
+        // No proof would make these automatic now, so people need not wait for it.
+        merge.hold = Some(reason.into());
+        for hashes in merge.unproven.chunks(KEYS) {
+            let mut cases = merge.load(book, hashes.to_vec()).await?;
+            for case in cases.iter_mut().filter(|case| case.discrepancy.status == DiscrepancyStatus::Waiting)
+            {
+                case.stop_awaiting(Duration::ZERO);
+                case.discrepancy.status = DiscrepancyStatus::Open;
+                merge.follow_rules(case, false)?;
+            }
             book.save(&mut cases).await?;
         }
         if book.changes.found + book.changes.changed > 0 && order.key.is_none() {

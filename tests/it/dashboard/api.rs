@@ -56,6 +56,8 @@ async fn every_operation_answers_as_described(db: Db) {
     tokio::spawn(Dashboard::new(site.reconciler.clone()).keep_history(std::future::pending()));
     evenkeel_tests::until("a sample is taken", async || shop.db.count("evenkeel_samples").await > 0).await;
 
+    let ignored = shop.discrepancy(1).await.id;
+    shop.desk.ignore(&person("olga", Role::Operator), ignored, None, "a test").await.unwrap();
     let (why, none) = (|| json!({ "reason": "because" }), || json!({}));
     let (one, case) = (small.id.to_string(), large.discrepancy.to_string());
     let gets = "status history alerts instances services shards messages failures dead-letters jobs runs discrepancies discrepancies/aging compensations audit me users";
@@ -81,6 +83,7 @@ async fn every_operation_answers_as_described(db: Db) {
         ("discrepancies/{id}/propose", case.clone(), Some(why())),
         ("discrepancies/{id}/ignore", case.clone(), Some(why())),
         ("discrepancies/{id}", case, None),
+        ("discrepancies/{id}/reopen", ignored.to_string(), Some(why())),
         ("compensations/{id}/approve", one, Some(none())),
         ("compensations/approve", String::new(), Some(json!({ "ids": [small.id, 999] }))),
         ("compensations/{id}/complete", manual.id.to_string(), Some(none())),

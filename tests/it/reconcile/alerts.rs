@@ -10,7 +10,8 @@ on_every_database!(alerts_wait_out_the_webhook_and_are_not_repeated);
 
 async fn alerts_wait_out_the_webhook_and_are_not_repeated(db: Db) {
     let (shop, slack) = (Merchant::new(db).await, Endpoint::start().await);
-    let job = shop.reconciler("", &format!("{CORRECT}[alerts]\nwebhook = '{}/hook'\n", slack.url));
+    let job =
+        shop.reconciler("breaker = false", &format!("{CORRECT}[alerts]\nwebhook = '{}/hook'\n", slack.url));
     shop.db.run("UPDATE payments SET amount = 11 WHERE id BETWEEN 101 AND 104").await;
     slack.will_answer(&[500]);
     reconcile(&job, 0).await;

@@ -31,7 +31,9 @@ async fn racing_workers_apply_each_compensation_once(db: Db) {
     shop.set_amount(101, "9.00").await;
     shop.bill(0, &["70 7.00 EUR 10:00"]);
     let workers = [(); 4].map(|()| shop.reconciler("breaker = false", &rules));
-    workers[0].run("payments", Scope::date(DAYS[0])).await.unwrap();
+    for day in [1, 0] {
+        workers[0].run("payments", Scope::date(DAYS[day])).await.unwrap();
+    }
     until("all are done", async || {
         join_all(workers.iter().map(Reconciler::work))
             .await
@@ -93,7 +95,7 @@ async fn the_breaker_counts_keys_and_money_and_outlasts_the_grace_period() {
         }
     }
     shop.bill_of_only(2, &[]);
-    let jobs = ["breaker = { count = 2 }", "", "grace = '1h'"]
+    let jobs = ["breaker = { count = 2, share = 0.2 }", "breaker = { share = 0.2 }", "grace = '1h'"]
         .map(|settings| shop.reconciler(settings, &automatic(REFUND)));
     for (day, reason) in ["more than 2 keys differ", "120001.00 EUR is at stake", "the right side is empty"]
         .into_iter()
@@ -320,13 +322,14 @@ async fn a_call_keeps_its_idempotency_key_backs_off_and_parks() {
 async fn conditions_choose_the_rule_and_a_message_is_enqueued_once() {
     let shop = Merchant::on(Server::Postgres).await;
     let small = "[[rule]]\nname = 'small'\nwhen = 'only_left'\nwhere = \"stake < 5 and left.currency = 'EUR'\"\napprovals = 0\npublish = 'refunds'\n";
-    let job = shop.reconciler("", &format!("{small}{REFUND}{}", automatic(CORRECT)));
+    let job = shop.reconciler("breaker = false", &format!("{small}{REFUND}{}", automatic(CORRECT)));
     for payment in ["1 4.99 EUR 10:00", "2 5.00 EUR 10:00", "3 1.00 USD 10:00", "4 1.00 USD 10:00"] {
         shop.pay(0, payment).await;
     }
     shop.bill(0, &["4 0.90 EUR 10:00"]);
-    reconcile(&job, 0).await;
-    reconcile(&job, 0).await;
+    for day in [0, 1, 0] {
+        reconcile(&job, day).await;
+    }
     assert_eq!(shop.compensations().await, ["1 small done", "2 refund proposed", "3 refund proposed"]);
     let [message] = &shop.db.messages().list(&Filter::default(), None, 10).await.unwrap()[..] else {
         panic!("not one message")

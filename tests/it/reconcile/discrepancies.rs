@@ -69,7 +69,10 @@ async fn discrepancies_persist_close_by_themselves_and_reopen(db: Db) {
 
 async fn a_row_past_the_cutoff_is_matched_in_the_next_period_and_never_raised(db: Db) {
     let shop = Merchant::new(db).await;
-    let job = shop.reconciler("cutoff = { field = 'paid_at' }", &(automatic(REFUND) + &automatic(BOOK)));
+    let job = shop.reconciler(
+        "cutoff = { field = 'paid_at' }\nbreaker = { share = 0.2 }",
+        &(automatic(REFUND) + &automatic(BOOK)),
+    );
     for payment in ["1 1.00 EUR 23:59", "2 2.00 EUR 23:58", "3 3.00 EUR 23:57"] {
         shop.pay(0, payment).await;
     }

@@ -34,10 +34,7 @@ async fn a_refund_is_not_repeated_when_another_field_catches_up_or_a_bill_flaps(
         shop.bill(0, more);
         reconcile(&job, 0).await;
     }
-    assert_eq!(
-        shop.compensations().await,
-        ["1 pay-back done", "1 pay-back proposed", "2 pay-back done", "2 pay-back proposed"]
-    );
+    assert_eq!(shop.compensations().await, ["1 pay-back done", "2 pay-back done", "2 pay-back proposed"]);
 }
 
 #[tokio::test]
@@ -110,13 +107,12 @@ async fn a_booking_time_without_a_zone_may_be_in_the_jobs() {
 }
 
 #[tokio::test]
-async fn a_refund_for_a_row_that_was_only_late_is_reported() {
+async fn a_refund_for_a_row_that_was_two_days_late_is_reported() {
     let shop = Merchant::on(Server::Sqlite).await;
     let job = shop.reconciler("", &automatic(REFUND));
     shop.pay(0, "1 1.00 EUR 10:00").await;
-    shop.bill(1, &["1 1.00 EUR 10:00"]);
-    reconcile(&job, 0).await;
-    reconcile(&job, 1).await;
+    shop.bill(2, &["1 1.00 EUR 10:00"]);
+    reconcile_all(&job).await;
     assert_eq!(shop.db.count("evenkeel_alerts WHERE message LIKE '%may have to be undone%'").await, 1);
 }
 
@@ -124,11 +120,8 @@ async fn a_refund_for_a_row_that_was_only_late_is_reported() {
 async fn a_short_bill_an_empty_cell_and_a_single_key_repair_nothing_by_themselves() {
     let shop = Merchant::on(Server::Sqlite).await;
     let job = shop.reconciler("", &(automatic(REFUND) + &automatic(CORRECT)));
-    let edit = |day, change: &dyn Fn(&str) -> String| {
-        std::fs::write(shop.path(day), change(&std::fs::read_to_string(shop.path(day)).unwrap())).unwrap()
-    };
-    edit(0, &|bill| bill[..bill.find("111,").unwrap()].into());
-    edit(1, &|bill| bill.replace("201,10.00", "201,"));
+    shop.edit_bill(0, |bill| bill[..bill.find("111,").unwrap()].into());
+    shop.edit_bill(1, |bill| bill.replace("201,10.00", "201,"));
     reconcile(&job, 0).await;
     reconcile(&job, 1).await;
     shop.bill_of_only(2, &["301 10.00 EUR 12:00"]);

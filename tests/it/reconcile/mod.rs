@@ -1,16 +1,21 @@
 //! Reconciliation: a merchant's table of payments against its provider's daily bills.
 
 mod alerts;
+mod amounts;
 mod approvals;
 pub(crate) mod commands;
 mod compensations;
 mod discrepancies;
 mod doubts;
 mod endpoint;
+mod manual;
 mod model;
+mod once;
 mod periods;
+mod proof;
 mod sources;
 mod three_days;
+mod write_offs;
 
 use std::{fs, path::PathBuf};
 
@@ -23,6 +28,19 @@ use evenkeel_store::sql;
 use evenkeel_tests::{Db, Server};
 
 pub(crate) const DAYS: [&str; 3] = ["2026-03-01", "2026-03-02", "2026-03-03"];
+const DUMPED: [&str; 11] = [
+    "jobs",
+    "definitions",
+    "runs",
+    "read_periods",
+    "read_keys",
+    "discrepancies",
+    "shelves",
+    "events",
+    "compensations",
+    "tallies",
+    "due",
+];
 
 pub(crate) struct Merchant {
     pub db: Db,
@@ -106,6 +124,27 @@ impl Merchant {
         .unwrap();
     }
 
+    pub(crate) fn edit_bill(&self, day: usize, change: impl FnOnce(&str) -> String) {
+        fs::write(self.path(day), change(&fs::read_to_string(self.path(day)).unwrap())).unwrap();
+    }
+
+    /// Saves the reconciler's tables, as a nightly dump does.
+    pub(crate) async fn dump(&self) {
+        let copy = |table| {
+            format!(
+                "DROP TABLE IF EXISTS dump_{table}; CREATE TABLE dump_{table} AS SELECT * FROM evenkeel_{table};"
+            )
+        };
+        self.db.run(&DUMPED.map(copy).concat()).await;
+    }
+
+    pub(crate) async fn restore(&self) {
+        let load = |table| {
+            format!("DELETE FROM evenkeel_{table}; INSERT INTO evenkeel_{table} SELECT * FROM dump_{table};")
+        };
+        self.db.run(&DUMPED.map(load).concat()).await;
+    }
+
     /// SQL with `$1::type` in this database's spelling.
     pub(crate) fn sql(&self, postgres: &str) -> String {
         let mut pieces = postgres.split('$');
@@ -135,8 +174,10 @@ impl Merchant {
 
     pub(crate) fn reconciler_from(&self, config: &str) -> anyhow::Result<Reconciler> {
         let mut config: toml::Table = config.parse()?;
-        let reconciler =
-            Reconciler::new(&self.db.app).job("payments", config["jobs"]["payments"].clone().try_into()?)?;
+        let mut reconciler = Reconciler::new(&self.db.app);
+        for (name, job) in config["jobs"].as_table().unwrap() {
+            reconciler = reconciler.job(name, job.clone().try_into()?)?;
+        }
         Ok(match config.remove("alerts") {
             Some(alerts) => reconciler.alerts(alerts.try_into()?),
             None => reconciler,
@@ -253,8 +294,16 @@ fn fields(payment: &str) -> [&str; 4] {
     payment.split(' ').collect::<Vec<_>>().try_into().unwrap()
 }
 
+/// Runs a day of the reconciler's first job.
 pub(crate) async fn reconcile(reconciler: &Reconciler, day: usize) -> Outcome {
-    reconciler.reconcile("payments", Scope::date(DAYS[day])).await.unwrap()
+    let (job, _) = reconciler.jobs().next().unwrap();
+    reconciler.reconcile(job, Scope::date(DAYS[day])).await.unwrap()
+}
+
+async fn reconcile_all(reconciler: &Reconciler) {
+    for day in 0..DAYS.len() {
+        reconcile(reconciler, day).await;
+    }
 }
 
 /// Rules, to which `approvals` can be added.
@@ -269,4 +318,12 @@ const REFUND: &str = "[[rule]]\nname = 'refund'\nwhen = ['only_left', 'duplicate
 
 pub(crate) fn automatic(rule: &str) -> String {
     format!("{rule}approvals = 0\n")
+}
+
+/// An automatic refund of what the provider never billed, through its API.
+fn refund_by_call(provider: &Endpoint) -> String {
+    format!(
+        "[[rule]]\nname = 'refund'\nwhen = 'only_left'\napprovals = 0\nsettles = true\nhttp = '{}/refunds'\n",
+        provider.url
+    )
 }

@@ -7,7 +7,7 @@ use super::{
     split::Splitter,
 };
 use crate::{
-    Sink,
+    Preset, Sink,
     error::{Result, invalid, quoted},
     limits,
 };
@@ -47,7 +47,17 @@ pub(super) fn read(reading: Reading<'_>, mut text: Text<'_>, sink: &mut dyn Sink
             grid.row(line, &splitter)?;
         }
         if text.ended() {
-            return grid.finish();
+            grid.finish()?;
+            // These bills end in totals, which have been checked.
+            let is_checked = matches!(reading.settings.preset, Some(Preset::Wechat | Preset::Alipay));
+            let last_line = text.pending().rsplit(['\n', '\r']).next().unwrap_or_default();
+            if !is_checked && !last_line.trim().is_empty() {
+                sink.doubt(format!(
+                    "the last line of {} has no line end, so the file may be cut off",
+                    reading.name
+                ));
+            }
+            return Ok(());
         }
         text.consume(splitter.position, splitter.line);
         text.fill()?;
