@@ -55,6 +55,7 @@ pub mod held;
 mod insert;
 mod lease;
 mod length;
+pub mod mask;
 mod migrate;
 mod moment;
 mod name;
