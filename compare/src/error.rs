@@ -8,6 +8,8 @@ use crate::Hand;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a source could not be read whole, or two could not be compared. It holds no password or token.
+///
+/// Whatever it repeats of the input stands in quotation marks, which is how a mask finds it.
 #[derive(Debug)]
 pub struct Error(Box<Details>);
 

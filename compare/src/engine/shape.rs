@@ -142,8 +142,8 @@ fn net<'a>(credit: Value<'a>, debit: Value<'a>, signed: Option<bool>) -> Result<
     let credit = if let Value::Number(credit) = credit { credit } else { Decimal::ZERO };
     match signed {
         None if debit.is_negative() => Err(invalid!(
-            "the debit {debit} is negative, which could mean money going out or coming back; add `signed = true` \
-             beside `debit` if debits carry their own minus sign, or else `signed = false`"
+            "the debit \"{debit}\" is negative, which could mean money going out or coming back; add \
+             `signed = true` beside `debit` if debits carry their own minus sign, or else `signed = false`"
         )),
         Some(true) => Ok(Value::Number(&credit + &debit)),
         _ => Ok(Value::Number(&credit - &debit)),

@@ -198,7 +198,7 @@ impl Reader {
         let number = number.normalized();
         // SQLite keeps a fraction in an integer column.
         if number.has_places() && !self.declared {
-            return Err(invalid!("{number} is not an integer; give its field the type decimal"));
+            return Err(invalid!("\"{number}\" is not an integer; give its field the type decimal"));
         }
         Ok(Value::Number(number))
     }
@@ -242,7 +242,7 @@ impl Reader {
             (change, None) => {
                 let fate = if matches!(change, Fold { .. }) { "occurs twice" } else { "is skipped" };
                 Err(invalid!(
-                    "{civil} {fate} when the clocks change in {}",
+                    "\"{civil}\" {fate} when the clocks change in {}",
                     zone.iana_name().unwrap_or("its zone")
                 )
                 .set("clock_change", "to \"earlier\" or \"later\""))

@@ -271,7 +271,7 @@ fn midnight(date: Date) -> Written {
 }
 
 pub(crate) fn out_of_range(time: impl std::fmt::Display) -> Error {
-    invalid!("{time} is outside the years that can be compared")
+    invalid!("\"{time}\" is outside the years that can be compared")
 }
 
 #[cfg(test)]

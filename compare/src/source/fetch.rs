@@ -29,7 +29,7 @@ impl Side {
             Ok(Ok(output)) => {
                 let said = String::from_utf8_lossy(&output.stderr);
                 let last = said.trim().lines().next_back().unwrap_or("it gave no reason");
-                format!("{}: {last:.SHOWN$}", output.status)
+                format!("{}: {:?}", output.status, format!("{last:.SHOWN$}"))
             }
             Ok(Err(error)) => error.to_string(),
             Err(_) => format!("stopped after {} minutes", DEADLINE.as_secs() / 60),

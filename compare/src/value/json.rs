@@ -73,7 +73,11 @@ pub(crate) fn write_string(text: &str, out: &mut String) {
 pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
     // Its first line is not the file's, which the caller names.
     let place = |error: serde_json::Error| error.to_string().replace(" line 1 column ", " column ");
-    serde_json::from_str(text).map_err(|error| invalid!("not valid JSON: {}", place(error)))
+    // Of a number in the wrong place, the parser gives the digits in backticks.
+    let quote = |error: serde_json::Error| {
+        if error.is_data() { place(error).replace('`', "\"") } else { place(error) }
+    };
+    serde_json::from_str(text).map_err(|error| invalid!("not valid JSON: {}", quote(error)))
 }
 
 /// The content of a JSON string that the parser has passed, borrowed unless it has escapes.

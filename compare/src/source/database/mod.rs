@@ -226,5 +226,5 @@ impl From<Error> for Failure {
 }
 
 fn undecodable(error: impl std::fmt::Display) -> Error {
-    invalid!("the value cannot be decoded ({error}); convert it in a query")
+    invalid!("the value cannot be decoded ({:?}); convert it in a query", error.to_string())
 }

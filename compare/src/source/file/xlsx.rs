@@ -109,7 +109,9 @@ fn value(cell: &DataRef<'_>) -> Result<Value<'static>, String> {
         DataRef::Empty => Value::Null,
         DataRef::Int(number) => (*number).into(),
         DataRef::Float(number) if number.abs() >= 1e15 => {
-            return Err(format!("a spreadsheet keeps only 15 digits of {number}; export the column as text"));
+            return Err(format!(
+                "a spreadsheet keeps only 15 digits of \"{number}\"; export the column as text"
+            ));
         }
         // A formula's result is stored with more digits than the 15 that a spreadsheet shows and means.
         DataRef::Float(number) => Value::float(format!("{number:.14e}").parse().unwrap_or(*number)),

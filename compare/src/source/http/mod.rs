@@ -49,7 +49,12 @@ impl Api {
         let mut pager = Pager::new(if look_up { &unpaged } else { &self.settings.paging }, url)?;
         let mut next = Some(pager.first());
         while let Some(url) = next {
-            let place = format!("{}, page {}", shown(&url), pager.pages + 1);
+            let place = match request.key().filter(|_| look_up) {
+                Some(key) => {
+                    format!("{}, key {}", lookup_name(&url), listed(key.iter().map(|(_, value)| value)))
+                }
+                None => format!("{}, page {}", shown(&url), pager.pages + 1),
+            };
             let Some(response) =
                 self.client.get(&connections, &url, request).await.map_err(|error| error.at(&place))?
             else {
@@ -90,7 +95,7 @@ impl Source for Api {
             address(&template.0, &variables)
         });
         let lookup = lookup.transpose()?;
-        let name = shown(lookup.as_ref().unwrap_or(&self.url));
+        let name = lookup.as_ref().map_or_else(|| shown(&self.url), lookup_name);
         let mut objects = Objects::new(&name, request, sink);
         block_on(self.read_pages(
             lookup.as_ref().unwrap_or(&self.url),
@@ -110,6 +115,11 @@ fn address(template: &str, variables: &Variables) -> Result<Url> {
 /// The URL without its credentials and its query, where tokens are put.
 fn shown(url: &Url) -> String {
     format!("{}{}", url.origin().ascii_serialization(), url.path())
+}
+
+/// A lookup is named without its path, which has a record's key in it.
+fn lookup_name(url: &Url) -> String {
+    format!("a lookup on {}", url.origin().ascii_serialization())
 }
 
 /// One response.

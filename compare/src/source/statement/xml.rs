@@ -40,7 +40,9 @@ pub(super) fn walk(
         let event = reader.read_event_into(&mut buffer);
         let line = reader.get_ref().line;
         let fault = |error: Error| error.on_line(reading.name, line);
-        match event.map_err(|error| fault(invalid!("the XML is malformed or cut off: {error}")))? {
+        match event
+            .map_err(|error| fault(invalid!("the XML is malformed or cut off: {:?}", error.to_string())))?
+        {
             Event::Decl(declaration) => {
                 // A byte order mark has already settled UTF-16, whatever the declaration says.
                 let decoder = &mut reader.get_mut().text;
