@@ -198,7 +198,8 @@ impl Settings {
     }
 
     pub(crate) fn reconciler(&self, database: &Database) -> Result<Reconciler> {
-        let reconciler = with(Reconciler::new(database), self.file.alerts.clone(), Reconciler::alerts);
+        let reconciler = with(Reconciler::new(database), self.file.alerts.clone(), Reconciler::alerts)
+            .mask(&self.file.dashboard.mask);
         Ok(self
             .file
             .jobs
@@ -215,9 +216,8 @@ impl Settings {
     }
 
     pub(crate) fn dashboard(&self, reconciler: Reconciler) -> Result<Dashboard> {
-        let DashboardSection { url, mask, session, .. } = &self.file.dashboard;
+        let DashboardSection { url, session, .. } = &self.file.dashboard;
         let dashboard = with(Dashboard::new(reconciler), self.shards.as_ref(), Dashboard::shards)
-            .mask(mask)
             .https(url.as_ref().is_some_and(|url| url.expose().scheme() == "https"));
         Ok(with(
             with(dashboard, session.map(|session| session.0), Dashboard::session),

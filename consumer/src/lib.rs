@@ -29,6 +29,7 @@
 //! [`Local`] feeds consumers from a relay with no broker. [`RequestKeys`] and [`Transitions`] guard work that
 //! does not come as a message.
 
+mod conceal;
 mod consumer;
 mod dead_letters;
 mod failure;

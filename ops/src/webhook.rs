@@ -45,17 +45,31 @@ impl Webhook {
 
     /// Sends what is due, and counts the messages. What the webhook does not take stays stored, and is tried again.
     pub async fn deliver(&self, database: &Database) -> Result<usize> {
+        self.deliver_as(database, |alert| alert.message.clone()).await
+    }
+
+    /// Like [`deliver`](Self::deliver), with the text that `wording` gives for each alert.
+    pub async fn deliver_as(
+        &self,
+        database: &Database,
+        wording: impl Fn(&RaisedAlert) -> String,
+    ) -> Result<usize> {
         let (queue, mut sent) = (Alert::queue(), 0);
         loop {
             let items = queue.claim(database, BATCH).await?;
             if items.is_empty() {
                 return Ok(sent);
             }
-            sent += queue.holding(database, &items, self.send_all(database, &items)).await?;
+            sent += queue.holding(database, &items, self.send_all(database, &items, &wording)).await?;
         }
     }
 
-    async fn send_all(&self, database: &Database, items: &[Item]) -> Result<usize> {
+    async fn send_all(
+        &self,
+        database: &Database,
+        items: &[Item],
+        wording: impl Fn(&RaisedAlert) -> String,
+    ) -> Result<usize> {
         let mut session = database.session().await?;
         let stored = sql(format!("SELECT {COLUMNS} FROM evenkeel_alerts WHERE subject = ANY($1)"));
         let rows =
@@ -79,7 +93,8 @@ impl Webhook {
         let (count, mut outcome) = (groups.len(), Ok(()));
         for ((kind, job), group) in groups {
             if outcome.is_ok() {
-                outcome = self.send(kind, job, group.iter().map(|(_, alert)| alert.message.as_str())).await;
+                let messages: Vec<_> = group.iter().map(|(_, alert)| wording(alert)).collect();
+                outcome = self.send(kind, job, &messages).await;
             }
             let mut session = database.session().await?;
             let mut tx = session.begin().await?;
@@ -97,18 +112,13 @@ impl Webhook {
         outcome.map(|()| count)
     }
 
-    async fn send(
-        &self,
-        kind: AlertKind,
-        job: &str,
-        messages: impl ExactSizeIterator<Item = &str>,
-    ) -> Result<()> {
+    async fn send(&self, kind: AlertKind, job: &str, messages: &[String]) -> Result<()> {
         let more = messages
             .len()
             .checked_sub(LINES)
             .filter(|more| *more > 0)
             .map(|more| format!("\n… and {more} more"));
-        let text = messages.take(LINES).collect::<Vec<_>>().join("\n") + &more.unwrap_or_default();
+        let text = messages[..messages.len().min(LINES)].join("\n") + &more.unwrap_or_default();
         let body = match &self.template {
             // The text comes last, so that nothing in it is taken for a placeholder.
             Some(template) => template::fill(template, &mut |string| {

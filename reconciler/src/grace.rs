@@ -34,7 +34,7 @@ impl Worker {
                 for ids in ids.chunks(look::KEYS).take_while(|_| !stop.is_cancelled()) {
                     // Opening one repairs nothing, so the stored rows will do.
                     if let Err(error) = self.refresh_files(ids).await {
-                        tracing::warn!("{}: {error}", self.name);
+                        tracing::warn!("{}: {}", self.name, self.conceal(error));
                     }
                     *changes += match self.review(ids, true).await {
                         // A key that cannot be looked up must not stay out of sight.
@@ -48,7 +48,7 @@ impl Worker {
             }
             Ok(())
         };
-        let outcome: Result<()> = pass.await;
+        let outcome: Result<()> = pass.await.map_err(|error| self.conceal(error));
 
         let mut session = self.database.session().await?;
         let first = waiting("min(opens_at)").row(&mut session).await?.get::<Option<Timestamp>>(0)?;

@@ -35,6 +35,7 @@ mod execute;
 mod grace;
 mod job;
 mod look;
+mod masking;
 mod reconciler;
 mod rehearsal;
 mod retention;

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use evenkeel_compare::Hand;
 use evenkeel_ops::{Act, Role, User, Webhook};
-use evenkeel_store::{Database, Error, Health, Result, now, quoted};
+use evenkeel_store::{Database, Error, Health, Result, mask::Mask, now, quoted};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
@@ -20,6 +20,7 @@ pub struct Reconciler {
     pub(crate) workers: BTreeMap<String, Arc<Worker>>,
     pub(crate) webhook: Option<Webhook>,
     pub(crate) health: Health,
+    pub(crate) mask: Mask,
 }
 
 /// What a run covers.
@@ -60,12 +61,22 @@ pub struct Outcome {
 impl Reconciler {
     /// One with no jobs, whose tables are in this database.
     pub fn new(database: impl Into<Database>) -> Self {
-        Self { database: database.into(), workers: BTreeMap::new(), webhook: None, health: Health::default() }
+        Self {
+            database: database.into(),
+            workers: BTreeMap::new(),
+            webhook: None,
+            health: Health::default(),
+            mask: Mask::default(),
+        }
     }
 
     /// Adds a job, or says what is wrong with it. Its name identifies its discrepancies for good.
     pub fn job(mut self, name: &str, job: Job) -> Result<Self> {
-        if self.workers.insert(name.into(), Worker::new(name, job, &self.database)?.into()).is_some() {
+        if self
+            .workers
+            .insert(name.into(), Worker::new(name, job, &self.database, &self.mask)?.into())
+            .is_some()
+        {
             return Err(Error::Invalid(format!("two jobs are named {name}")));
         }
         Ok(self)
@@ -75,6 +86,17 @@ impl Reconciler {
     #[must_use]
     pub fn alerts(self, webhook: Webhook) -> Self {
         Self { webhook: Some(webhook), ..self }
+    }
+
+    /// Keeps the values of the fields with these names out of errors, alerts, previews and the log. Evidence stays
+    /// whole, and so does what a compensation sends.
+    #[must_use]
+    pub fn mask<S: AsRef<str>>(mut self, names: impl IntoIterator<Item = S>) -> Self {
+        self.mask = self.mask.and(names);
+        for worker in self.workers.values_mut() {
+            Arc::make_mut(worker).mask = self.mask.clone();
+        }
+        self
     }
 
     /// The jobs, by name.
@@ -238,7 +260,7 @@ impl Reconciler {
 
     pub(crate) async fn send_alerts(&self) -> Result<()> {
         let Some(webhook) = &self.webhook else { return Ok(()) };
-        webhook.deliver(&self.database).await.map(drop)
+        webhook.deliver_as(&self.database, |alert| self.conceal_alert(alert)).await.map(drop)
     }
 
     /// Has an instance that [serves](Self::serve) the job compare a period soon, even if that has been done before.

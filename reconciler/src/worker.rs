@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use evenkeel_compare::Hand;
-use evenkeel_store::{Database, Error, NameRule, Result, RetryPolicy, sql};
+use evenkeel_store::{Database, Error, NameRule, Result, RetryPolicy, mask::Mask, sql};
 use tokio_util::sync::CancellationToken;
 
 use crate::{Changes, Job, book::Chore, rule::Policy};
@@ -15,17 +15,18 @@ pub(crate) const PATIENCE: RetryPolicy = RetryPolicy {
     max_delay: Duration::from_secs(30),
 };
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Worker {
     pub name: String,
     pub job: Job,
     pub database: Database,
     /// Each side's database, for compensations.
     pub targets: [Option<Database>; 2],
+    pub mask: Mask,
 }
 
 impl Worker {
-    pub(crate) fn new(name: &str, job: Job, database: &Database) -> Result<Self> {
+    pub(crate) fn new(name: &str, job: Job, database: &Database, mask: &Mask) -> Result<Self> {
         NameRule::PLAIN.check("job", name)?;
         let job = job.prepare().map_err(|error| Error::Invalid(format!("the job {name}: {error}")))?;
         let longest = job.compensations.iter().map(|rule| rule.timeout).max().unwrap_or_default();
@@ -38,6 +39,7 @@ impl Worker {
             targets: [target(Hand::Left)?, target(Hand::Right)?],
             job,
             database: database.clone(),
+            mask: mask.clone(),
         })
     }
 
@@ -72,7 +74,10 @@ impl Worker {
                     Chore::Repair => self.repair(&items, changes).await,
                 }
             };
-            queue.holding(&self.database, &items, Box::pin(work)).await?;
+            queue
+                .holding(&self.database, &items, Box::pin(work))
+                .await
+                .map_err(|error| self.conceal(error))?;
         }
         Ok(())
     }

@@ -315,6 +315,7 @@ impl Worker {
             }
             Cause::Permanent => (None, uncounted),
         };
+        let error = &self.conceal_failure(error, case);
         tracing::warn!("{}: compensation {} failed: {error}", self.name, compensation.id);
         metrics::counter!("evenkeel_compensation_attempts_total", "reconciliation" => self.name.clone(), "outcome" => "failed").increment(1);
         case.stumble(error, charge);

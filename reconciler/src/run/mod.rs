@@ -56,7 +56,11 @@ impl Worker {
         let (mut run, _) = outcome?;
         match self.sweep(&run).await {
             Ok(changes) => run.report.changes += changes,
-            Err(error) => tracing::warn!("{}: cannot look at older discrepancies again: {error}", self.name),
+            Err(error) => tracing::warn!(
+                "{}: cannot look at older discrepancies again: {}",
+                self.name,
+                self.conceal(error)
+            ),
         }
         if let Some(url) = &self.job.heartbeat_url
             && let Err(error) =
@@ -77,7 +81,7 @@ impl Worker {
             id: 0,
             job: self.name.clone(),
             period: order.period.as_ref().map(|period| period.name.clone()),
-            key: order.key.as_ref().map(|key| clipped(key.join(","))),
+            key: order.key.as_ref().map(|key| clipped(self.shown_key(key))),
             status: RunStatus::Running,
             started_at: now(&mut session).await?,
             duration_ms: None,
@@ -93,7 +97,8 @@ impl Worker {
         drop(session);
 
         let outcome = async { self.store(order, &mut run, self.read(order).await?, lease).await }.await;
-        let outcome = outcome.map_err(|error| self.judge_absence(error, order, &run));
+        let outcome = outcome.map_err(|error| self.judge_absence(self.conceal(error), order, &run));
+        self.conceal_report(&mut run);
         if let Err(error) = &outcome {
             run.status =
                 if matches!(error, Error::Later(_)) { RunStatus::Waiting } else { RunStatus::Failed };
