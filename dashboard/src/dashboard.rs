@@ -66,10 +66,10 @@ impl Dashboard {
             consumers: reconciler.database().clone(),
             shards: None,
             shard: None,
+            mask: Mask::new(&reconciler),
             reconciler,
             #[cfg(feature = "kafka")]
             kafka: None,
-            mask: Mask::default(),
             login: None,
             session: Duration::from_secs(12 * 3600),
             https: false,
@@ -94,9 +94,11 @@ impl Dashboard {
         Self { kafka: Some(kafka), ..self }
     }
 
-    /// Hides the values of fields, headers and payload members with these names, from every role.
+    /// Hides the values of fields, headers and payload members with these names, from every role. The names that
+    /// the reconciler [masks](Reconciler::mask) are hidden already, and only those are kept out of its alerts and log.
     pub fn mask<S: AsRef<str>>(self, names: impl IntoIterator<Item = S>) -> Self {
-        Self { mask: Mask::new(names), ..self }
+        let reconciler = self.reconciler.mask(names);
+        Self { mask: Mask::new(&reconciler), reconciler, ..self }
     }
 
     /// Takes a page's user from your own login, in place of the sign-in page. The API still takes tokens.

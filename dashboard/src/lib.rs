@@ -6,8 +6,7 @@
 //! use evenkeel_dashboard::Dashboard;
 //! use evenkeel_ops::User;
 //!
-//! let dashboard = Dashboard::new(reconciler)
-//!     .mask(["card_number"])
+//! let dashboard = Dashboard::new(reconciler.mask(["card_number"]))
 //!     // Your own middleware has put the user there. Leave this out for evenkeel's own users and sign-in page.
 //!     .login(|request| request.extensions.get::<User>().cloned());
 //! tokio::spawn(dashboard.clone().keep_history(std::future::pending()));

@@ -1,245 +1,170 @@
-//! Hides the values of named fields in whatever leaves the dashboard.
+//! Hides masked values in a reply.
 //!
-//! A value is hidden where it stands under its name in users' data. It is then also hidden wherever else the same
-//! reply spells it out, as in a URL that a rule has built from it, or in an error.
+//! Records are stored whole, so the reply is the last place where one is at hand. Its masked values are hidden under
+//! their names, and then in all other text of the reply. A reply that has text but not the record that it was made
+//! from brings that along as its [`CONTEXT`].
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+use std::sync::Arc;
+
+use evenkeel_reconciler::{Reconciler, Run};
+use evenkeel_store::{
+    Result,
+    mask::{self, HIDDEN, Secrets, without_long_numbers},
 };
+use jiff::Timestamp;
+use serde_json::{Map, Value, json};
 
-use evenkeel_reconciler::Run;
-use serde_json::{Value, json, value::RawValue};
-
-pub(crate) const HIDDEN: &str = "••••";
+/// A member that a reply has only so that its masked values are known. It is always removed.
+pub(crate) const CONTEXT: &str = "mask_context";
+/// Within a [`CONTEXT`], values that are known to be masked.
+const KNOWN: &str = "masked_values";
 /// The members under which a reply has users' own names.
 const DATA: [&str; 6] = ["values", "key", "headers", "payload", "body", "args"];
-/// The members that have text into which a value may have been put.
-const PROSE: [&str; 7] = ["url", "instructions", "error", "note", "reason", "message", "notes"];
-/// A shorter value would be found all over.
-const SHORTEST: usize = 4;
+/// The members whose text is not made from a record. Links and forms depend on them, so they stay even if a masked
+/// value happens to read the same.
+const STRUCTURE: [&str; 18] = [
+    "id", "job", "kind", "status", "type", "rule", "rules", "what", "action", "subject", "period", "topic",
+    "consumer", "owner", "amount", "mode", "phase", "fields",
+];
+/// The filters of an audit entry that repeat a part of a message. The entry outlasts the message, so they count as
+/// masked.
+const FILTERS: [&str; 2] = ["key", "error"];
+/// The members with people's words or a run's notes, which may be about any record.
+const REMARKS: [&str; 3] = ["reason", "note", "notes"];
 
-/// A member that a reply has only so that its hidden values are known. It is always removed.
-pub(crate) const CONTEXT: &str = "mask_context";
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Mask(Arc<[String]>);
+#[derive(Clone, Debug)]
+pub(crate) struct Mask {
+    names: mask::Mask,
+    reconciler: Arc<Reconciler>,
+}
 
 impl Mask {
-    pub(crate) fn new<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> Self {
-        Self(
-            names
-                .into_iter()
-                .map(|name| name.as_ref().trim().to_lowercase())
-                .filter(|name| !name.is_empty())
-                .collect(),
-        )
+    pub(crate) fn new(reconciler: &Reconciler) -> Self {
+        Self { names: reconciler.masked(), reconciler: reconciler.clone().into() }
     }
 
     pub(crate) fn is_on(&self) -> bool {
-        !self.0.is_empty()
+        self.names.is_on()
     }
 
     pub(crate) fn apply(&self, reply: &mut Value) {
-        let mut hidden = BTreeSet::new();
-        if self.is_on() {
-            self.hide(reply, false, &mut hidden);
-            // The longest first, so that no value is left in part.
-            let mut hidden: Vec<_> =
-                hidden.into_iter().filter(|text: &String| text.len() >= SHORTEST).collect();
-            hidden.sort_by_key(|text| usize::MAX - text.len());
-            scrub(reply, false, &hidden);
+        if !self.is_on() {
+            return;
+        }
+        // Each item of a list is a record of its own.
+        let mut items = reply.get_mut("items").map(Value::take);
+        match (&mut *reply, &mut items) {
+            (Value::Array(records), _) | (_, Some(Value::Array(records))) => {
+                records.iter_mut().for_each(|record| self.apply(record));
+            }
+            _ => {}
+        }
+        if reply.is_object() {
+            let secrets = self.values(reply).into_iter().collect();
+            self.hide("", reply, &secrets);
+        }
+        if let Some(items) = items {
+            reply["items"] = items;
+        }
+    }
+
+    /// The masked values of all the records in a reply.
+    pub(crate) fn values(&self, reply: &Value) -> Vec<String> {
+        let of_member = |(name, member): (&String, &Value)| match (name.as_str(), member) {
+            (KNOWN, _) => serde_json::from_value(member.clone()).unwrap_or_default(),
+            ("payload", Value::String(text)) => self.names.values_in(text),
+            ("matching", _) => {
+                FILTERS.iter().filter_map(|name| member[name].as_str()).map(Into::into).collect()
+            }
+            (name, _) if DATA.contains(&name) => self.names.values_in(&member.to_string()),
+            _ => self.values(member),
+        };
+        match reply {
+            Value::Object(members) => members.iter().flat_map(of_member).collect(),
+            Value::Array(items) => items.iter().flat_map(|item| self.values(item)).collect(),
+            _ => Vec::new(),
         }
     }
 
     /// A message's masked values, for its [`CONTEXT`]. They are far smaller than its payload may be.
     pub(crate) fn context(&self, headers: Value, payload: Option<&[u8]>) -> Value {
-        let mut contents = json!({ "headers": headers, "payload": payload.map(String::from_utf8_lossy) });
-        let mut hidden = BTreeSet::new();
-        self.hide(&mut contents, false, &mut hidden);
-        let pairs =
-            self.0.first().into_iter().flat_map(|name| hidden.iter().map(move |value| json!([name, value])));
-        json!({ "args": pairs.collect::<Value>() })
+        let contents = json!({ "headers": headers, "payload": payload.map(String::from_utf8_lossy) });
+        json!({ KNOWN: self.values(&contents) })
     }
 
-    /// A run's key is bare values, and its error may quote a cell, with no record to tell what is masked.
-    pub(crate) fn run(&self, mut run: Run) -> Run {
-        if let Some(key) = run.key.take_if(|_| self.is_on()) {
-            run.error = run.error.map(|error| error.replace(&key, HIDDEN));
-            run.key = Some(HIDDEN.into());
+    /// Adds to the context of each message that a compensation has published. Its rule may have put a masked value
+    /// into the key or under another name, which only its discrepancy can tell.
+    pub(crate) async fn trace_repairs(&self, reply: &mut Value) -> Result<()> {
+        let mut messages = Vec::new();
+        find_messages(reply, &mut messages);
+        let ids: Vec<_> =
+            messages.iter().filter_map(|message| Some(message["id"].as_str()?.into())).collect();
+        for (id, discrepancy) in self.reconciler.origins_of_messages(&ids).await? {
+            let values = self.values(&json!(self.reconciler.desk().discrepancy(discrepancy).await?));
+            for message in messages.iter_mut().filter(|message| message["id"] == id) {
+                let context = message.remove(CONTEXT);
+                message.insert(CONTEXT.into(), json!([context, { KNOWN: values }]));
+            }
         }
-        if let Some(error) = run.error.as_mut().filter(|error| self.is_named_in(error)) {
-            *error = format!("the error is about a masked field; `evenkeel runs show {}` has it", run.id);
+        Ok(())
+    }
+
+    /// A run has no record, and may have been stored without this mask.
+    pub(crate) fn run(&self, mut run: Run) -> Run {
+        if self.is_on() {
+            let key = Secrets::from_iter(run.key.iter().flat_map(|key| key.split(',')));
+            run.error = run.error.map(|error| self.reconciler.conceal(&run.job, &key.hide(&error)));
+            run.report.notes.iter_mut().for_each(|note| *note = key.hide(note));
+            run.key = run.key.map(|_| HIDDEN.into());
         }
         run
     }
 
-    /// Whether a text mentions a masked name, and so may have its value too.
-    pub(crate) fn is_named_in(&self, text: &str) -> bool {
-        let lower = text.to_lowercase();
-        self.0.iter().any(|name| lower.contains(name))
-    }
-
-    fn names(&self, name: &str) -> bool {
-        let name = name.to_lowercase();
-        self.0.iter().any(|masked| {
-            name.strip_suffix(masked).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
-        })
-    }
-
-    fn hide(&self, value: &mut Value, in_data: bool, hidden: &mut BTreeSet<String>) {
+    fn hide(&self, name: &str, value: &mut Value, secrets: &Secrets) {
         match value {
-            Value::Object(members) => {
-                for (name, member) in members {
-                    match member {
-                        _ if in_data && self.names(name) => conceal(member, hidden),
-                        Value::String(text) if name == "payload" && !in_data => {
-                            *text = self.payload(text, hidden)
-                        }
-                        _ => self.hide(member, in_data || DATA.contains(&name.as_str()), hidden),
+            Value::String(text) if name == "payload" => *text = self.names.hide(text, secrets),
+            _ if DATA.contains(&name) => {
+                *value =
+                    serde_json::from_str(&self.names.hide(&value.to_string(), secrets)).unwrap_or_default();
+            }
+            Value::String(text) if STRUCTURE.contains(&name) || text.parse::<Timestamp>().is_ok() => {}
+            Value::String(text) if REMARKS.contains(&name) => {
+                *text = without_long_numbers(&secrets.hide(text), |_| false);
+            }
+            Value::String(text) => *text = secrets.hide(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.hide(name, item, secrets)),
+            Value::Object(filters) if name == "matching" => {
+                for filter in FILTERS {
+                    if let Some(Value::String(given)) = filters.get_mut(filter) {
+                        *given = HIDDEN.into();
                     }
                 }
             }
-            Value::Array(items) => match &mut items[..] {
-                // An argument of a statement, after its name.
-                [Value::String(name), argument] if in_data && self.names(name) => conceal(argument, hidden),
-                items => items.iter_mut().for_each(|item| self.hide(item, in_data, hidden)),
-            },
+            Value::Object(members) => {
+                members.remove(CONTEXT);
+                members.iter_mut().for_each(|(name, member)| self.hide(name, member, secrets));
+                // A compensation fails also on a bill that cannot be read, in any of its records.
+                if let (true, Some(Value::String(error))) =
+                    (members.contains_key("rule"), members.get_mut("error"))
+                {
+                    *error = without_long_numbers(error, |_| false);
+                }
+            }
             _ => {}
         }
     }
-
-    /// A message's payload is text. If it is not JSON and mentions a masked name, all of it is hidden.
-    fn payload(&self, text: &str, hidden: &mut BTreeSet<String>) -> String {
-        match serde_json::from_str::<&RawValue>(text) {
-            _ if !text.contains('\\') && !self.is_named_in(text) => text.into(),
-            Ok(json) => self.raw(json, 0, hidden),
-            Err(_) => {
-                // The value is taken to be among the words that follow its name.
-                let words: Vec<_> = text
-                    .split(|it: char| it.is_whitespace() || "=:&;,<>\"'".contains(it))
-                    .filter(|word| !word.is_empty())
-                    .collect();
-                let following = words
-                    .iter()
-                    .enumerate()
-                    .filter(|(_, word)| self.is_named_in(word))
-                    .flat_map(|(at, _)| words[at + 1..].iter().take(4));
-                hidden.extend(following.map(|word| word.to_string()));
-                HIDDEN.into()
-            }
-        }
-    }
-
-    /// Leaves numbers as they are written, which a parsed value would not.
-    fn raw(&self, json: &RawValue, depth: usize, hidden: &mut BTreeSet<String>) -> String {
-        let text = json.get();
-        if depth > 32 {
-            json!(HIDDEN).to_string()
-        } else if let Ok(members) = serde_json::from_str::<BTreeMap<String, &RawValue>>(text) {
-            let member = |(name, value): (&String, &&RawValue)| {
-                if !self.names(name) {
-                    return format!("{}:{}", json!(name), self.raw(value, depth + 1, hidden));
-                }
-                // As it is written, for a number's sake, and as it reads.
-                hidden.insert(value.get().trim_matches('"').into());
-                learn(&serde_json::from_str(value.get()).unwrap_or_default(), hidden);
-                format!("{}:{}", json!(name), json!(HIDDEN))
-            };
-            format!("{{{}}}", members.iter().map(member).collect::<Vec<_>>().join(","))
-        } else if let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(text) {
-            format!(
-                "[{}]",
-                items.iter().map(|item| self.raw(item, depth + 1, hidden)).collect::<Vec<_>>().join(",")
-            )
-        } else if let Some(inner) =
-            serde_json::from_str::<String>(text).ok().filter(|inner| inner.starts_with(['{', '[']))
-        {
-            json!(
-                serde_json::from_str(&inner)
-                    .map_or_else(|_| inner.clone(), |json| self.raw(json, depth + 1, hidden))
-            )
-            .to_string()
-        } else {
-            text.into()
-        }
-    }
 }
 
-fn conceal(value: &mut Value, hidden: &mut BTreeSet<String>) {
-    if !value.is_null() {
-        learn(value, hidden);
-        *value = HIDDEN.into();
-    }
-}
-
-fn learn(value: &Value, hidden: &mut BTreeSet<String>) {
-    match value {
-        Value::String(text) => _ = hidden.insert(text.clone()),
-        Value::Number(number) => _ = hidden.insert(number.to_string()),
-        Value::Array(items) => items.iter().for_each(|item| learn(item, hidden)),
-        Value::Object(members) => members.values().for_each(|member| learn(member, hidden)),
-        Value::Null | Value::Bool(_) => {}
-    }
-}
-
-fn scrub(value: &mut Value, in_text: bool, hidden: &[String]) {
-    match value {
-        Value::String(text) if in_text || text.contains("://") => {
-            let decoded = percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
-            let found: Vec<_> =
-                hidden.iter().filter(|secret| text.contains(*secret) || decoded.contains(*secret)).collect();
-            if !found.is_empty() {
-                let source =
-                    if found.iter().all(|secret| text.contains(*secret)) { text.clone() } else { decoded };
-                *text = found.iter().fold(source, |text, secret| text.replace(*secret, HIDDEN));
+fn find_messages<'a>(reply: &'a mut Value, found: &mut Vec<&'a mut Map<String, Value>>) {
+    match reply {
+        Value::Object(members) => match members.contains_key("id") && members.contains_key("topic") {
+            true => found.push(members),
+            false => {
+                let ours = members.iter_mut().filter(|(name, _)| !DATA.contains(&name.as_str()));
+                ours.for_each(|(_, member)| find_messages(member, found));
             }
-        }
-        Value::Array(items) => items.iter_mut().for_each(|item| scrub(item, in_text, hidden)),
-        Value::Object(members) => {
-            members.remove(CONTEXT);
-            for (name, member) in members {
-                let name = name.as_str();
-                scrub(
-                    member,
-                    in_text || PROSE.contains(&name) || (DATA.contains(&name) && name != "values"),
-                    hidden,
-                );
-            }
-        }
+        },
+        Value::Array(items) => items.iter_mut().for_each(|item| find_messages(item, found)),
         _ => {}
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_masked_value_is_hidden_under_its_name_and_wherever_it_was_put() {
-        let mut reply = json!({
-            "id": 7,
-            "evidence": { "left": [{ "values": { "Card": "4111 1111", "amount": "10.00", "id": null } }] },
-            "action": { "url": "https://psp/refund/4111%201111", "args": [["left.card", "4111 1111"], ["key.no", "5"]] },
-            "error": "4111 1111 is blocked",
-            "payload": r#"{"n":12345678901234567890.10,"who":[{"c\u0061rd":5500}],"inner":"{\"card\":\"3400\"}"}"#,
-            "other": { "payload": "card=3782", "key": "3782" },
-            "nested": { "payload": r#"{"card":["6011","M\u00fcller"]}"#, "error": "6011, Müller", "try": "http://psp/6011" },
-            CONTEXT: {},
-        });
-        Mask::new(["card", "id"]).apply(&mut reply);
-        let text = reply.to_string();
-        assert!(
-            ["4111", "5500", "3400", "3782", "6011", "Müller", CONTEXT]
-                .iter()
-                .all(|secret| !text.contains(secret)),
-            "{text}"
-        );
-        assert!(
-            ["\"id\":7", "10.00", "12345678901234567890.10", "[\"key.no\",\"5\"]", "is blocked"]
-                .iter()
-                .all(|kept| text.contains(kept)),
-            "{text}"
-        );
     }
 }

@@ -53,21 +53,22 @@ pub(super) async fn groups(dashboard: &Dashboard, of_consumers: bool) -> Result<
             let found = examples(dashboard, None, Some(&group.error), of_consumers).await?.pop();
             // Without an example, which has just been settled, nothing tells what to hide.
             let Some(example) = found else { continue };
-            group.error = label(dashboard, example);
+            group.error = label(dashboard, example).await?;
         }
         shown.push(group);
     }
     Ok(shown)
 }
 
-fn label(dashboard: &Dashboard, mut example: Value) -> String {
+async fn label(dashboard: &Dashboard, mut example: Value) -> Result<String> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let real = text(&example["error"]);
+    dashboard.mask.trace_repairs(&mut example).await?;
     dashboard.mask.apply(&mut example);
-    match text(&example["error"]) {
+    Ok(match text(&example["error"]) {
         shown if shown == real => real,
         shown => format!("{shown}{AS_IN}{}", text(&example["id"])),
-    }
+    })
 }
 
 /// The failed messages with this id or error. Only several consumers can have more than one of an id.
@@ -107,7 +108,7 @@ pub(super) async fn real(
     if let Some((_, id)) = shown.and_then(|it| it.split_once(AS_IN)) {
         for example in examples(dashboard, Some(id), None, of_consumers).await? {
             let real = example["error"].as_str().map(Into::into);
-            if shown == Some(&label(dashboard, example)) {
+            if shown == Some(&label(dashboard, example).await?) {
                 return Ok(real);
             }
         }

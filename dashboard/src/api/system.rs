@@ -1,7 +1,7 @@
 //! The state of it all, the processes, and pausing.
 
 use evenkeel_consumer::Progress;
-use evenkeel_ops::{Act, AlertKind, Instance, RaisedAlert, Role};
+use evenkeel_ops::{Act, Instance, RaisedAlert, Role};
 use evenkeel_outbox::Messages;
 use evenkeel_store::{Error, Pause, Result, quoted};
 use serde_json::{Value, json};
@@ -55,11 +55,8 @@ async fn history(call: Call) -> Result<Value> {
 
 pub(crate) async fn alerts(call: Call) -> Result<Value> {
     let mut alerts = RaisedAlert::recent(&call.dashboard.database, 50).await?;
-    // Only a failed run's alert has an error in it, which may quote a cell.
-    for alert in alerts.iter_mut().filter(|alert| alert.kind == AlertKind::RunFailed) {
-        if call.dashboard.mask.is_named_in(&alert.message) {
-            alert.message = format!("{}: the run failed on a masked field", alert.job);
-        }
+    for alert in &mut alerts {
+        alert.message = call.dashboard.reconciler.conceal_alert(alert);
     }
     Ok(json!(alerts))
 }
