@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod browser;
+mod leaks;
 mod operations;
 mod pages;
 mod shards;

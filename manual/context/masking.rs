@@ -1,0 +1,2 @@
+use evenkeel_dashboard::Dashboard;
+let reconciler: evenkeel_reconciler::Reconciler = given();
