@@ -148,7 +148,8 @@ impl Operation {
         if let Some(shard) = call.text("shard") {
             call.dashboard = call.dashboard.on_shard(shard).await?;
         }
-        let work = (self.run)(call);
+        let run = self.run.clone();
+        let work = crate::masked_call::run(self.path, call, move |call| run(call));
         let mut result = tokio::spawn(work.map(|result| (result, turn).0))
             .await
             .map_err(|error| Error::Setup(error.to_string()))??;

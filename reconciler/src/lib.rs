@@ -38,6 +38,7 @@ mod history;
 mod idempotency;
 mod job;
 mod look;
+mod masking;
 mod proof;
 mod reconciler;
 mod rehearsal;

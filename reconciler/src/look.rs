@@ -289,7 +289,7 @@ pub(crate) async fn judge(job: &Job, layout: &Layout, subjects: Vec<Subject>) ->
     let finding = |Subject { key, period, mut evidence, .. }| {
         let verdict = verdicts.remove(&key).or_else(|| evidence.is_empty().then(Default::default));
         let (kind, fields, mut stake) =
-            verdict.ok_or_else(|| Error::Invalid(format!("the key {key} cannot be looked up")))?;
+            verdict.ok_or_else(|| Error::Invalid(format!("the key \"{key}\" cannot be looked up")))?;
         if evidence.is_partial() {
             stake.amount = None;
         }

@@ -143,7 +143,13 @@ async fn set_aside(lanes: &Lanes, items: &[Item]) -> Result<Vec<bool>> {
     tally.add(name, Count::Failed, charged.len());
     for (item, fault) in charged {
         let (id, topic) = (item.message.id(), item.message.topic());
-        tracing::warn!(consumer = name, id, topic, "a message failed: {:?}", fault.error);
+        tracing::warn!(
+            consumer = name,
+            id,
+            topic,
+            "a message failed: {:?}",
+            item.message.conceal(&fault.error)
+        );
     }
     Ok(settled)
 }

@@ -68,8 +68,7 @@ impl Case {
         after: &Evidence,
         look: Look<'_>,
     ) -> Result<Option<&Compensation>> {
-        let settles = |it: &&Compensation| look.job.rule_named(&it.rule).is_some_and(|rule| rule.settles);
-        let Some(last) = self.current().last().filter(settles) else { return Ok(None) };
+        let Some(last) = self.current().last().filter(|it| settles(it, look)) else { return Ok(None) };
         let (layout, key) = (look.layout, self.discrepancy.key.get()?);
         let is_same_difference = kind == self.discrepancy.kind
             && (kind != Kind::Mismatch || !before.fields.is_empty())
@@ -108,7 +107,9 @@ impl Case {
         if let Some(made) = self.made().filter(|_| !after.has_rows_of(before)) {
             // SQL is confirmed only by a change on its own side. Another bill may make the sides agree too.
             let by_other_side = matches!(made.action.get()?, Action::Sql { on, .. } if !after.has_same_on(on.other(), before));
-            made.unconfirmed = was_closed || across_periods || by_other_side || has_old_key;
+            // A refund does not change the bill that it answers.
+            let by_new_bill = settles(made, look) && has_new_file_rows(before, after, look);
+            made.unconfirmed = was_closed || across_periods || by_other_side || by_new_bill || has_old_key;
             self.needless = made.unconfirmed && periods.is_some();
         }
         let how = match periods {
@@ -157,6 +158,10 @@ impl Case {
         }
         Ok(())
     }
+}
+
+fn settles(compensation: &Compensation, look: Look<'_>) -> bool {
+    look.job.rule_named(&compensation.rule).is_some_and(|rule| rule.settles)
 }
 
 /// Whether the change is in a file, which no compensation can have caused.

@@ -90,10 +90,12 @@ impl Desk {
                 return self.expect_same_files(first).await;
             };
             let ids: Vec<_> = discrepancies.iter().map(|it| it.id).collect();
-            worker.refresh_files(&ids).await?;
+            worker.refresh_files(&ids).await.map_err(|error| worker.conceal(error))?;
             if depth == Depth::BothSides {
-                let review = tokio::time::timeout(PATIENCE, worker.review(&ids, true));
-                review.await.map_err(|_| Error::Unavailable("the sides did not answer in time".into()))??;
+                let review = tokio::time::timeout(PATIENCE, worker.review(&ids, true)).await;
+                let reviewed =
+                    review.map_err(|_| Error::Unavailable("the sides did not answer in time".into()))?;
+                reviewed.map_err(|error| worker.conceal(error))?;
             }
             Ok(())
         };

@@ -288,6 +288,7 @@ impl Merge<'_> {
             rule: new.map(|it| it.rule.clone()),
             action: new.map(|it| it.action.clone()),
             needed: new.map(|it| it.needed),
+            evidence: case.discrepancy.evidence.clone(),
         });
         Ok(())
     }

@@ -114,6 +114,9 @@ pub struct Change {
     pub action: Option<Json<Action>>,
     /// The approvals that it would need.
     pub needed: Option<i64>,
+    /// What tells a mask the values in the action.
+    #[serde(skip)]
+    pub(crate) evidence: Json<crate::Evidence>,
 }
 
 /// Counts of what happened to discrepancies and compensations.

@@ -56,7 +56,7 @@ async fn every_operation_answers_as_described(db: Db) {
     tokio::spawn(Dashboard::new(site.reconciler.clone()).keep_history(std::future::pending()));
     evenkeel_tests::until("a sample is taken", async || shop.db.count("evenkeel_samples").await > 0).await;
 
-    let ignored = shop.discrepancy(1).await.id;
+    let ignored = shop.discrepancy(104).await.id;
     shop.desk.ignore(&person("olga", Role::Operator), ignored, None, "a test").await.unwrap();
     let (why, none) = (|| json!({ "reason": "because" }), || json!({}));
     let (one, case) = (small.id.to_string(), large.discrepancy.to_string());
