@@ -100,7 +100,8 @@ impl Mask {
         let ids: Vec<_> =
             messages.iter().filter_map(|message| Some(message["id"].as_str()?.into())).collect();
         for (id, discrepancy) in self.reconciler.origins_of_messages(&ids).await? {
-            let values = self.values(&json!(self.reconciler.desk().discrepancy(discrepancy).await?));
+            let values =
+                self.values(&json!(self.reconciler.desk().as_stored().discrepancy(discrepancy).await?));
             for message in messages.iter_mut().filter(|message| message["id"] == id) {
                 let context = message.remove(CONTEXT);
                 message.insert(CONTEXT.into(), json!([context, { KNOWN: values }]));

@@ -57,7 +57,10 @@ async fn every_operation_answers_as_described(db: Db) {
     evenkeel_tests::until("a sample is taken", async || shop.db.count("evenkeel_samples").await > 0).await;
 
     let ignored = shop.discrepancy(104).await.id;
-    shop.desk.ignore(&person("olga", Role::Operator), ignored, None, "a test").await.unwrap();
+    shop.desk
+        .ignore(&crate::reconcile::person("olga", Role::Operator), ignored, None, "a test")
+        .await
+        .unwrap();
     let (why, none) = (|| json!({ "reason": "because" }), || json!({}));
     let (one, case) = (small.id.to_string(), large.discrepancy.to_string());
     let gets = "status history alerts instances services shards messages failures dead-letters jobs runs discrepancies discrepancies/aging compensations audit me users";

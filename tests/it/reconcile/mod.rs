@@ -15,6 +15,7 @@ mod periods;
 mod proof;
 mod sources;
 mod three_days;
+mod upheaval;
 mod write_offs;
 
 use std::{fs, path::PathBuf};
