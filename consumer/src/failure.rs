@@ -5,6 +5,7 @@ use std::{any::Any, error::Error as StdError, fmt, time::Duration};
 use evenkeel_store::{
     Cause, Error, explain,
     held::{Fault, Next},
+    refuses_commit,
 };
 
 /// A handler's failure. `?` turns any error into one that is retried, or parked if the database calls the data bad.
@@ -12,6 +13,8 @@ use evenkeel_store::{
 pub struct Failure {
     pub(crate) fault: Fault,
     pub(crate) blame: Blame,
+    /// The handler tried to commit, and this is the server's refusal.
+    pub(crate) is_refused_commit: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +44,11 @@ impl Failure {
     }
 
     fn asked(reason: impl fmt::Display, next: Next) -> Self {
-        Self { fault: Fault { error: reason.to_string(), next }, blame: Blame::Message }
+        Self {
+            fault: Fault { error: reason.to_string(), next },
+            blame: Blame::Message,
+            is_refused_commit: false,
+        }
     }
 
     pub(crate) fn unproven(reason: impl fmt::Display) -> Self {
@@ -55,12 +62,20 @@ impl Failure {
     }
 
     fn of(error: &(dyn StdError + 'static)) -> Self {
-        let cause = std::iter::successors(Some(error), |error| (*error).source()).find_map(|error| {
+        let causes = || std::iter::successors(Some(error), |error| (*error).source());
+        let cause = causes().find_map(|error| {
             error.downcast_ref::<Error>().map(Error::cause).or(error.downcast_ref().map(Cause::of))
+        });
+        let is_refused_commit = causes().any(|error| {
+            let of_driver = match error.downcast_ref() {
+                Some(Error::Database(error)) => Some(error),
+                _ => error.downcast_ref(),
+            };
+            of_driver.and_then(sqlx::Error::as_database_error).is_some_and(refuses_commit)
         });
         let next = if cause == Some(Cause::Permanent) { Next::Park } else { Next::Retry };
         let blame = if cause == Some(Cause::Contention) { Blame::Contention } else { Blame::Unproven };
-        Self { fault: Fault { error: explain(error), next }, blame }
+        Self { fault: Fault { error: explain(error), next }, blame, is_refused_commit }
     }
 }
 

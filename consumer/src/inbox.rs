@@ -20,6 +20,10 @@ pub(crate) type Identity<'a> = (&'a str, &'a str);
 /// The source of business keys. No message has it: an empty `ce_source` is replaced.
 pub(crate) const BUSINESS_KEY: &str = "";
 
+/// Why a message from before the [`horizon`] is parked.
+pub(crate) const TOO_OLD: &str =
+    "it is older than what the inbox remembers, and may have been handled: retry it if it was not";
+
 pub(crate) fn digest(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
 }

@@ -11,7 +11,10 @@ use evenkeel_store::Record;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Failure, inbox::storable};
+use crate::{
+    Failure,
+    inbox::{TOO_OLD, storable},
+};
 
 /// A message that was delivered. Cheap to clone.
 #[derive(Clone, Debug)]
@@ -68,8 +71,10 @@ impl Headers {
 #[derive(Default, Serialize, Deserialize)]
 struct Stored<'a> {
     headers: Vec<(Cow<'a, str>, Option<StoredValue<'a>>)>,
-    /// It was older than the inbox's memory when it arrived.
+    /// It may have been handled. Unless `doubt` says why, it was older than the inbox's memory when it arrived.
     too_old: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    doubt: Option<Cow<'a, str>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -93,8 +98,8 @@ impl Received {
         }))
     }
 
-    /// A held message, and whether it was too old when it arrived.
-    pub(crate) fn from_held(record: &Record<'_>) -> (Self, bool) {
+    /// A held message, and why it may have taken effect already, if it may.
+    pub(crate) fn from_held(record: &Record<'_>) -> (Self, Option<String>) {
         let stored: Stored<'_> =
             record.headers.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
         let mut headers = Headers::new();
@@ -105,16 +110,18 @@ impl Received {
             });
             headers.push(name, value);
         }
-        (Self::new(record, record.source.as_bytes(), record.id.as_bytes(), headers), stored.too_old)
+        let doubt = stored.too_old.then(|| stored.doubt.as_deref().unwrap_or(TOO_OLD).to_owned());
+        (Self::new(record, record.source.as_bytes(), record.id.as_bytes(), headers), doubt)
     }
 
-    pub(crate) fn stored_headers(&self, too_old: bool) -> String {
+    pub(crate) fn stored_headers(&self, doubt: Option<&str>) -> String {
         let value = |bytes| {
             str::from_utf8(bytes)
                 .map_or(StoredValue::Bytes(bytes.into()), |text| StoredValue::Text(text.into()))
         };
         let headers = self.headers().map(|(name, bytes)| (name.into(), bytes.map(value))).collect();
-        serde_json::json!(Stored { headers, too_old }).to_string()
+        serde_json::json!(Stored { headers, too_old: doubt.is_some(), doubt: doubt.map(Into::into) })
+            .to_string()
     }
 
     pub(crate) fn to_held<'a>(&'a self, stored_headers: &'a str) -> Record<'a> {

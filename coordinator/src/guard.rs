@@ -11,7 +11,8 @@ use std::{
 };
 
 use evenkeel_store::{
-    Backend, Cause, Database, Error, Executor, InTransaction, Link, Result, Value, named, sql, sqlx::Pool,
+    Backend, Cause, Database, Error, Executor, InTransaction, Link, Result, TransactionOptions,
+    UserTransaction, Value, named, sql, sqlx::Pool,
 };
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -22,6 +23,8 @@ use crate::{Branch, Failure, Mode, Op, Outcome};
 const PATIENCE: Duration = Duration::from_secs(30);
 /// Less than the coordinator waits for us.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
+const IN_DOUBT: &str =
+    "an earlier call's work may have taken effect, and could not be rolled back; settle it by hand";
 
 named! {
     enum State {
@@ -29,6 +32,8 @@ named! {
         Done = "done",
         Reserved = "reserved",
         Undone = "undone",
+        /// Its work failed, and could not be rolled back.
+        InDoubt = "in_doubt",
     }
 }
 
@@ -44,10 +49,11 @@ pub enum Admission {
 
 /// All that a branch can go through.
 fn transition(op: Op, state: State) -> (State, Admission) {
-    use State::{Done, New, Reserved, Undone};
+    use State::{Done, InDoubt, New, Reserved, Undone};
     let refuse = |why: &str| Admission::Answer(Err(Failure::refused(why)));
     let (run, done) = (Admission::Run, Admission::Answer(Ok(())));
     match (op, state) {
+        (_, InDoubt) => (state, Admission::Answer(Err(IN_DOUBT.into()))),
         (Op::Action, New) | (Op::Confirm | Op::Commit, Reserved) => (Done, run),
         (Op::Try, New) => (Reserved, run),
         (Op::Compensate, Done) | (Op::Compensate | Op::Cancel | Op::Rollback, Reserved) => (Undone, run),
@@ -114,18 +120,19 @@ impl<DB: Backend> Guard<DB> {
         Self { retention, ..self }
     }
 
-    /// Runs `work` in a transaction if the call is to take effect, and commits unless it fails.
+    /// Runs `work` in a transaction if the call is to take effect, and commits unless it fails. `work` must not
+    /// end that transaction.
     pub async fn run(
         &self,
         branch: &Branch,
         work: impl AsyncFnOnce(&mut DB::Connection) -> Outcome,
     ) -> Outcome {
         let _connection = self.connections.acquire().await?;
-        let (dialect, mut session) = (self.database.dialect(), self.for_work.session().await?);
-        let begin = dialect.pick("BEGIN", "START TRANSACTION", "BEGIN IMMEDIATE");
+        let mut session = self.for_work.session().await?;
+        let options = TransactionOptions { lock_wait: LOCK_WAIT, ..TransactionOptions::default() };
         let began = Instant::now();
         let (mut tx, admission) = loop {
-            let mut tx = match session.begin_limited(begin, LOCK_WAIT, PATIENCE).await {
+            let mut tx = match UserTransaction::begin(&mut session, options).await {
                 Err(error) if error.cause() == Cause::Contention => return Err(Failure::NotYet),
                 begun => begun?,
             };
@@ -142,18 +149,25 @@ impl<DB: Backend> Guard<DB> {
             tx.commit().await?;
             return outcome;
         }
-        // Work that ignores an error may have lost the transaction, whose commit would then succeed in silence.
-        let (before, after) = ("SAVEPOINT guarded", "RELEASE SAVEPOINT guarded");
-        if let Some(before) = dialect.pick(None, Some(before), Some(before)) {
-            sql(before).script(&mut tx).await?;
-        }
         let connection = DB::typed(tx.connection()).expect("the guard was made from a pool of this driver");
-        if let Err(failure) = work(connection).await {
-            tx.rollback().await?;
-            return Err(failure);
+        let outcome = work(connection).await;
+        let ended = if outcome.is_ok() { tx.commit().await } else { tx.rollback().await };
+        if let Err(Error::NotRolledBack(doubt)) = &ended {
+            self.leave_in_doubt(branch).await?;
+            let cause = outcome.err().map(|failure| format!("{failure}; ")).unwrap_or_default();
+            return Err(format!("{cause}{doubt}").into());
         }
-        sql(dialect.pick("SELECT 1", after, after)).script(&mut tx).await?;
-        Ok(tx.commit().await?)
+        ended?;
+        outcome
+    }
+
+    /// Keeps every later call of the branch from running, so that its transaction waits for a person.
+    async fn leave_in_doubt(&self, branch: &Branch) -> Result<()> {
+        let mut session = self.database.session().await?;
+        let mut tx = session.begin().await?;
+        lock(&mut tx, branch).await?;
+        set_state(&mut tx, branch, State::InDoubt).await?;
+        tx.commit().await
     }
 
     /// Answers a check-back or a question for a step's status.
@@ -184,20 +198,10 @@ impl<DB: Backend> Guard<DB> {
     async fn admit(&self, tx: &mut impl Executor, branch: &Branch) -> Result<Admission> {
         branch.check()?;
         self.prune_now_and_then();
-        let of_branch = |text: &'static str| sql(text).bind(&branch.gid).bind(&branch.branch_id);
-        // MySQL's INSERT IGNORE would leave each waiter a shared lock, and two of those deadlock on the next step.
-        let if_absent = tx.dialect().pick("{if absent}", "ON DUPLICATE KEY UPDATE gid = gid", "{if absent}");
-        let insert =
-            of_branch("INSERT INTO evenkeel_branches (gid, branch_id, state) VALUES ($1, $2, 'new')");
-        insert.push(if_absent).execute(tx).await?;
-        let lock =
-            of_branch("SELECT state FROM evenkeel_branches WHERE gid = $1 AND branch_id = $2 {for update}");
-        let before = lock.row(tx).await?.get(0)?;
+        let before = lock(tx, branch).await?;
         let (after, admission) = transition(branch.op, before);
         if after != before {
-            let update =
-                of_branch("UPDATE evenkeel_branches SET state = $3 WHERE gid = $1 AND branch_id = $2");
-            update.bind(after).execute(tx).await?;
+            set_state(tx, branch, after).await?;
         }
         Ok(admission)
     }
@@ -213,6 +217,23 @@ impl<DB: Backend> Guard<DB> {
             pruning.await.inspect_err(|error| tracing::warn!("old branches stay for now: {error}"))
         });
     }
+}
+
+/// Locks the branch's row, which it makes if need be, and gives its state.
+async fn lock(tx: &mut impl Executor, branch: &Branch) -> Result<State> {
+    let of_branch = |text: &'static str| sql(text).bind(&branch.gid).bind(&branch.branch_id);
+    // MySQL's INSERT IGNORE would leave each waiter a shared lock, and two of those deadlock on the next step.
+    let if_absent = tx.dialect().pick("{if absent}", "ON DUPLICATE KEY UPDATE gid = gid", "{if absent}");
+    let insert = of_branch("INSERT INTO evenkeel_branches (gid, branch_id, state) VALUES ($1, $2, 'new')");
+    insert.push(if_absent).execute(tx).await?;
+    let select =
+        of_branch("SELECT state FROM evenkeel_branches WHERE gid = $1 AND branch_id = $2 {for update}");
+    select.row(tx).await?.get(0)
+}
+
+async fn set_state(tx: &mut impl Executor, branch: &Branch, state: State) -> Result<()> {
+    let update = sql("UPDATE evenkeel_branches SET state = $3 WHERE gid = $1 AND branch_id = $2");
+    update.bind(&branch.gid).bind(&branch.branch_id).bind(state).execute(tx).await.map(drop)
 }
 
 async fn prune(database: Database, retention: Duration) -> Result<()> {

@@ -31,6 +31,9 @@ pub enum Error {
     /// Another instance has taken this work over.
     #[error("{0}")]
     Fenced(String),
+    /// Users' code failed, and may have written something that no rollback undid. It must not run again unasked.
+    #[error("{0}")]
+    NotRolledBack(String),
     /// The database refused a statement.
     #[error("{}", explain(.0))]
     Database(sqlx::Error),
@@ -53,6 +56,9 @@ pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
             && let Some(at) = part.rfind(message)
         {
             part.truncate(at + message.len());
+        }
+        if refusal.is_some_and(crate::refuses_commit) {
+            part += "; code that runs in evenkeel's transaction must not commit it or roll it back, as DDL does on MySQL";
         }
         // Many errors already print their source.
         if !text.contains(&part) {

@@ -71,6 +71,7 @@ mod standby;
 mod supervisor;
 mod sweep;
 mod url;
+mod user_transaction;
 mod value;
 
 pub use batch::Batcher;
@@ -98,4 +99,7 @@ pub use sql::{Sql, now, sql};
 pub use sqlx;
 pub use supervisor::Supervisor;
 pub use url::{DatabaseUrl, InvalidUrl};
+pub use user_transaction::{
+    AbandonedTransaction, PreparedTransaction, TransactionOptions, UserTransaction, refuses_commit,
+};
 pub use value::Value;

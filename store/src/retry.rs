@@ -62,7 +62,9 @@ impl Error {
             Self::Database(error) => Cause::of(error),
             Self::Unavailable(_) | Self::Fenced(_) => Cause::Outage,
             Self::Setup(_) | Self::Missing(_) | Self::Later(_) => Cause::Transient,
-            Self::Invalid(_) | Self::Denied(_) | Self::Conflict(_) => Cause::Permanent,
+            Self::Invalid(_) | Self::Denied(_) | Self::Conflict(_) | Self::NotRolledBack(_) => {
+                Cause::Permanent
+            }
         }
     }
 }

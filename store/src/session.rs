@@ -1,11 +1,17 @@
 //! Our own connections and transactions. Both are safe to cancel at any point: a connection is reused only
 //! if its last call and its last transaction ran to their end.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use sqlx::{AssertSqlSafe, Connection as _};
 
-use crate::{Cause, Connection, Database, Dialect, Error, Result, Schema, standby};
+use crate::{Cause, Connection, Database, Dialect, Error, Result, Schema, sql, standby};
 
 /// sqlx sets no keepalive, so without a deadline a call over a dead link would wait for ever.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
@@ -15,6 +21,8 @@ pub(crate) struct Owned {
     driver: Driver,
     /// SQLite runs a statement on a thread that outlives the connection, and stops it once this is gone.
     _wanted: Arc<()>,
+    /// While this is false, SQLite turns a commit into a rollback.
+    may_commit: Arc<AtomicBool>,
 }
 
 impl Owned {
@@ -22,13 +30,17 @@ impl Owned {
         #[allow(unused_mut, reason = "only SQLite changes it")] mut driver: Driver,
     ) -> sqlx::Result<Self> {
         let wanted = Arc::new(());
+        let may_commit = Arc::new(AtomicBool::new(true));
         #[cfg(feature = "sqlite")]
         #[allow(irrefutable_let_patterns, reason = "it may be the only driver")]
         if let Driver::Sqlite(connection) = &mut driver {
             let wanted = Arc::downgrade(&wanted);
-            connection.lock_handle().await?.set_progress_handler(10_000, move || wanted.strong_count() > 0);
+            let may_commit = may_commit.clone();
+            let mut handle = connection.lock_handle().await?;
+            handle.set_progress_handler(10_000, move || wanted.strong_count() > 0);
+            handle.set_commit_hook(move || may_commit.load(Ordering::SeqCst));
         }
-        Ok(Self { driver, _wanted: wanted })
+        Ok(Self { driver, _wanted: wanted, may_commit })
     }
 }
 
@@ -48,6 +60,13 @@ enum Open<'s> {
     MySql(sqlx::Transaction<'s, sqlx::MySql>),
     #[cfg(feature = "sqlite")]
     Sqlite(sqlx::Transaction<'s, sqlx::Sqlite>),
+}
+
+/// How a transaction was begun. sqlx must count one as open, since users' code asks it that, and nests its own in it.
+enum Begun<'s> {
+    ByDriver(Open<'s>),
+    /// On a connection where sqlx still counts an earlier one; see [`Tx::ended`].
+    ByStatement(Connection<'s>),
 }
 
 /// Whatever a statement can run on.
@@ -115,6 +134,10 @@ impl Session {
         Self { database, connection: Some(connection), unfinished: 0 }
     }
 
+    pub(crate) fn database(&self) -> &Database {
+        &self.database
+    }
+
     /// Begins a durable READ COMMITTED transaction for our own statements.
     pub async fn begin(&mut self) -> Result<Tx<'_>> {
         let statement = match self.database.dialect() {
@@ -137,39 +160,26 @@ impl Session {
         Ok(Tx { hears_warnings, ..self.begin_with(statement).await? })
     }
 
-    /// Begins a durable transaction for users' statements, with your own `statements`. It waits at most `lock_wait`
-    /// for a lock, and PostgreSQL ends it once it has sat `idle`. MySQL has that limit for the whole connection.
-    pub async fn begin_limited(
-        &mut self,
-        statements: &str,
-        lock_wait: Duration,
-        idle: Duration,
-    ) -> Result<Tx<'_>> {
-        let limit = self.dialect().lock_limit(lock_wait);
-        let statements = match self.dialect() {
-            Dialect::Postgres => format!(
-                "{statements}; {limit}; SET LOCAL synchronous_commit = on;
-                 SET LOCAL idle_in_transaction_session_timeout = {}",
-                idle.as_millis().clamp(1, 1 << 30)
-            ),
-            Dialect::MySql => format!("{limit}; {statements}"),
-            Dialect::Sqlite => statements.into(),
-        };
-        self.begin_with(statements).await
-    }
-
     /// Begins a transaction with these statements.
     pub async fn begin_with(&mut self, statement: String) -> Result<Tx<'_>> {
         let Self { database, connection, unfinished } = self;
-        let connection = connection.as_mut().expect("it is taken only on drop");
+        let Owned { driver, may_commit, .. } = connection.as_mut().expect("it is taken only on drop");
         *unfinished += 1;
+        let statement = AssertSqlSafe(statement);
         let begin = async {
-            Ok(
-                each_driver!(&mut connection.driver, Driver(typed) => Open: typed.begin_with(AssertSqlSafe(statement)).await?),
-            )
+            Ok(if each_driver!(&*driver, Driver(typed) => typed.is_in_transaction()) {
+                Begun::ByStatement(each_driver!(driver, Driver(typed) => Connection: {
+                    sqlx::Executor::execute(&mut *typed, statement).await?;
+                    typed
+                }))
+            } else {
+                Begun::ByDriver(
+                    each_driver!(driver, Driver(typed) => Open: typed.begin_with(statement).await?),
+                )
+            })
         };
-        let open = guarded(Some(&mut *unfinished), DEADLINE, begin).await?;
-        Ok(Tx { open, schema: database.schema(), unfinished, hears_warnings: false })
+        let begun = guarded(Some(&mut *unfinished), DEADLINE, begin).await?;
+        Ok(Tx { begun, schema: database.schema(), unfinished, may_commit, hears_warnings: false })
     }
 
     /// Closes the connection on drop, for when it carries settings or locks of its own.
@@ -199,9 +209,10 @@ impl Drop for Session {
 
 /// A transaction of our own. If it is dropped unfinished, its session closes the connection.
 pub struct Tx<'s> {
-    open: Open<'s>,
+    begun: Begun<'s>,
     schema: Option<&'s Schema>,
     unfinished: &'s mut u32,
+    may_commit: &'s AtomicBool,
     /// Not where users' statements run, whose triggers may warn as they like.
     hears_warnings: bool,
 }
@@ -214,7 +225,14 @@ impl Tx<'_> {
 
     /// Commits. After an outage error it may or may not have.
     pub async fn commit(self) -> Result<()> {
-        let commit = async { Ok(each_driver!(self.open, Open(tx) => tx.commit().await)?) };
+        let commit = async {
+            match self.begun {
+                Begun::ByDriver(open) => Ok(each_driver!(open, Open(tx) => tx.commit().await)?),
+                Begun::ByStatement(connection) => {
+                    sql("COMMIT").script(&mut Link::borrowed(connection, None)).await
+                }
+            }
+        };
         let commit =
             async { if self.hears_warnings { standby::awaited(commit).await } else { commit.await } };
         guarded(Some(&mut *self.unfinished), DEADLINE, commit).await?;
@@ -224,19 +242,38 @@ impl Tx<'_> {
 
     /// Rolls back.
     pub async fn rollback(self) -> Result<()> {
-        let rollback = async { Ok(each_driver!(self.open, Open(tx) => tx.rollback().await)?) };
+        let rollback = async {
+            match self.begun {
+                Begun::ByDriver(open) => Ok(each_driver!(open, Open(tx) => tx.rollback().await)?),
+                Begun::ByStatement(connection) => {
+                    sql("ROLLBACK").script(&mut Link::borrowed(connection, None)).await
+                }
+            }
+        };
         guarded(Some(&mut *self.unfinished), DEADLINE, rollback).await?;
         *self.unfinished -= 1;
         Ok(())
+    }
+
+    /// Says whether SQLite's commit hook lets commits through.
+    pub(crate) fn allow_commits(&self, allowed: bool) {
+        self.may_commit.store(allowed, Ordering::SeqCst);
+    }
+
+    /// Notes that a statement has ended it. sqlx goes on counting it, since telling sqlx would cost a round trip.
+    pub(crate) fn ended(self) {
+        self.allow_commits(true);
+        std::mem::forget(self.begun);
+        *self.unfinished -= 1;
     }
 }
 
 impl Executor for Tx<'_> {
     fn link(&mut self) -> Link<'_> {
-        Link {
-            connection: each_driver!(&mut self.open, Open(tx) => Connection: &mut **tx),
-            schema: self.schema,
-            unfinished: Some(self.unfinished),
-        }
+        let connection = match &mut self.begun {
+            Begun::ByDriver(open) => each_driver!(open, Open(tx) => Connection: &mut **tx),
+            Begun::ByStatement(connection) => connection.reborrow(),
+        };
+        Link { connection, schema: self.schema, unfinished: Some(self.unfinished) }
     }
 }

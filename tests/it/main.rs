@@ -60,3 +60,4 @@ mod security;
 mod shards;
 mod trace_context;
 mod upgrade;
+mod user_transactions;

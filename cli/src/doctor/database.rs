@@ -68,6 +68,15 @@ pub(super) async fn server(database: &Database, findings: &mut Findings) -> Resu
             findings.warning("server", problem, remedy);
         }
     }
+    if let Some(table) = database.table_without_rollback().await? {
+        findings.warning(
+            "server",
+            format!(
+                "the table {table} cannot roll back, so a handler's write to it can repeat after a crash"
+            ),
+            "convert it to InnoDB",
+        );
+    }
     let skew = now(&mut session).await?.duration_since(Timestamp::now()).as_secs().abs();
     if skew > 5 {
         findings.warning(

@@ -2,23 +2,19 @@
 
 use std::{
     collections::BTreeSet,
+    fmt::Display,
     ops::Range,
     panic::AssertUnwindSafe,
     time::{Duration, Instant},
 };
 
-use evenkeel_store::{Cause, Error, Result, Tx, sql};
+use evenkeel_store::{Cause, Dialect, Error, Result, Session, TransactionOptions, Tx, UserTransaction, sql};
 use futures_util::FutureExt;
 use tokio::time::timeout;
 
-use super::{
-    Lanes,
-    bracket::Bracket,
-    pace::Signal,
-    queue::{Item, Origin},
-};
+use super::{Lanes, pace::Signal, queue::Item};
 use crate::{
-    Failure,
+    Failure, Isolation,
     inbox::{self, BUSINESS_KEY, Identity},
     tally::Count,
 };
@@ -29,6 +25,7 @@ const BUDGET: Duration = Duration::from_millis(50);
 const BATCHED_BUDGET: Duration = Duration::from_millis(500);
 /// A handler that takes longer in a batch is cancelled and run alone, so that the others need not wait.
 const BATCH_DEADLINE: Duration = Duration::from_secs(2);
+const BATCH_LOCK_WAIT: Duration = Duration::from_millis(20);
 const PROBE_DEADLINE: Duration = Duration::from_secs(3);
 
 pub(super) enum Attempt {
@@ -36,11 +33,17 @@ pub(super) enum Attempt {
     Committed { messages: usize, signal: Signal },
     /// Nothing is committed, through one of the items in this range.
     Failed { among: Range<usize>, failure: Failure },
+    /// Nothing is committed, yet the items in this range may have taken effect.
+    InDoubt { among: Range<usize>, doubt: String },
 }
 
 impl Attempt {
     fn failed_at(index: usize, failure: Failure) -> Self {
         Self::Failed { among: index..index + 1, failure }
+    }
+
+    fn in_doubt(among: Range<usize>, cause: impl Display) -> Self {
+        Self::InDoubt { among, doubt: format!("{cause}. Retry this message only if it has had no effect") }
     }
 }
 
@@ -70,12 +73,11 @@ pub(super) async fn run(lanes: &Lanes, items: &[Item]) -> Result<Attempt> {
     let alone = items.len() == 1;
     let deadline = if alone { lanes.setup.timeout } else { lanes.setup.timeout.min(BATCH_DEADLINE) };
     let mut session = lanes.for_handlers.session().await?;
-    let bracket = Bracket::new();
-    let mut tx = bracket.begin(&mut session, lanes, alone, deadline).await?;
+    let mut tx = begin(&mut session, lanes, alone, deadline).await?;
     lanes.lock_buckets(&mut tx, items).await?;
     let admissions = admit(lanes, &mut tx, items, &business_keys).await?;
     if let Some(refused) = refusal(lanes, &mut tx, items, &admissions).await? {
-        bracket.rollback(tx).await?;
+        tx.rollback().await?;
         return Ok(refused);
     }
 
@@ -84,17 +86,24 @@ pub(super) async fn run(lanes: &Lanes, items: &[Item]) -> Result<Attempt> {
         AssertUnwindSafe(call_handlers(lanes, &mut tx, items, &admissions, &mut current)).catch_unwind();
     let Ok(called) = timeout(deadline, handlers).await else {
         // A statement may still be running, so the connection is closed. A database that hangs is not the message's fault.
-        drop(tx);
+        let abandoned = tx.abandon();
         drop(session);
         probe(lanes).await?;
-        bracket.abandon(&lanes.setup.database).await?;
+        abandoned.stop(&lanes.setup.database).await?;
         let failure = Failure::unproven(format_args!("the handler timed out after {deadline:?}"));
         return Ok(Attempt::Failed { among: current, failure });
     };
     let (messages, signal) = match called.unwrap_or_else(|panic| Err(Failure::of_panic(panic))) {
         Ok(measured) => measured,
         Err(failure) => {
-            return match bracket.rollback(tx).await {
+            return match tx.rollback().await {
+                Err(error @ Error::NotRolledBack(_)) => {
+                    // A refused commit shows that the transaction was intact until this call, and has undone the rest.
+                    let only_this =
+                        failure.is_refused_commit && lanes.for_handlers.dialect() == Dialect::Postgres;
+                    let first = if only_this { current.start } else { 0 };
+                    Ok(Attempt::in_doubt(first..current.end, format_args!("{failure}; {error}")))
+                }
                 Err(error) if error.cause() == Cause::Outage => {
                     Err(broken(lanes, &items[current], &failure, error).await)
                 }
@@ -103,21 +112,25 @@ pub(super) async fn run(lanes: &Lanes, items: &[Item]) -> Result<Attempt> {
         }
     };
 
-    let finished = async {
-        bracket.ensure_whole(&mut tx).await?;
+    let last_statements = async {
         let unhandled: Vec<_> =
             admissions[messages..].iter().flat_map(|admission| admission.recorded).flatten().collect();
+        let claimed: Vec<_> = items[..messages].iter().filter_map(Item::claimed).collect();
+        if !unhandled.is_empty() || !claimed.is_empty() {
+            tx.ensure_open().await?;
+        }
         inbox::withdraw(&mut tx, &lanes.setup.name, &unhandled).await?;
-        lanes
-            .held
-            .succeed(&mut tx, &items[..messages].iter().filter_map(Item::claimed).collect::<Vec<_>>())
-            .await?;
-        // On PostgreSQL this also fails if a handler ignored an error, where the commit would roll back in silence.
-        lanes.partitions.check(&mut tx, &parts, &saved).await?;
-        bracket.commit(tx).await
+        lanes.held.succeed(&mut tx, &claimed).await?;
+        lanes.partitions.check(&mut tx, &parts, &saved).await
     };
-    match finished.await {
+    let finished = match last_statements.await {
+        Ok(()) => tx.commit().await,
+        Err(error) if error.cause() == Cause::Outage => Err(error),
+        Err(error) => tx.rollback().await.and(Err(error)),
+    };
+    match finished {
         Ok(()) => {}
+        Err(error @ Error::NotRolledBack(_)) => return Ok(Attempt::in_doubt(0..messages, error)),
         Err(error @ Error::Database(_)) if error.cause() != Cause::Outage => {
             let mut failure = Failure::from(error);
             failure.fault.error.insert_str(0, "the commit failed, or the handler ignored a database error: ");
@@ -132,6 +145,29 @@ pub(super) async fn run(lanes: &Lanes, items: &[Item]) -> Result<Attempt> {
     lanes.setup.tally.add(&lanes.setup.name, Count::Duplicate, duplicates);
     lanes.setup.tally.add(&lanes.setup.name, Count::Handled, messages - duplicates);
     Ok(Attempt::Committed { messages, signal })
+}
+
+/// A message that is `alone` may wait for locks. A batch, which holds many, gives up soon.
+async fn begin<'s>(
+    session: &'s mut Session,
+    lanes: &Lanes,
+    alone: bool,
+    deadline: Duration,
+) -> Result<UserTransaction<'s>> {
+    let isolation = match lanes.setup.isolation {
+        Isolation::ReadCommitted => "ISOLATION LEVEL READ COMMITTED",
+        Isolation::RepeatableRead => "ISOLATION LEVEL REPEATABLE READ",
+        Isolation::Serializable => "ISOLATION LEVEL SERIALIZABLE",
+    };
+    // The server's own limit ends a statement that we have stopped waiting for, and frees its locks.
+    let limit = deadline + Duration::from_millis(500);
+    let options = TransactionOptions {
+        characteristics: Some(isolation),
+        lock_wait: if alone { limit } else { BATCH_LOCK_WAIT },
+        statement_timeout: Some(limit),
+        ..TransactionOptions::default()
+    };
+    UserTransaction::begin(session, options).await
 }
 
 fn business_keys(lanes: &Lanes, items: &[Item]) -> Result<Vec<String>, Attempt> {
@@ -187,15 +223,8 @@ async fn refusal(
         new().filter(|(_, item)| item.claimed().is_none()).map(|(_, item)| item.message.time()).min();
     let horizon = inbox::horizon(tx, &lanes.setup, oldest).await?;
     Ok(new().find_map(|(index, item)| {
-        let too_old = match &item.origin {
-            Origin::Fresh { .. } => Some(item.message.time()) <= horizon,
-            // One that was parked for its age runs once a person retries it.
-            Origin::Held { claimed, too_old, .. } => *too_old && !claimed.failed_before,
-        };
-        let reason = match (too_old, item.route) {
-            (true, _) => {
-                "it is older than what the inbox remembers, and may have been handled: retry it if it was not"
-            }
+        let reason = match (item.doubt_by(horizon), item.route) {
+            (Some(doubt), _) => doubt,
             (_, None) => "the consumer no longer has a handler for it",
             _ => return None,
         };

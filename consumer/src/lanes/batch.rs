@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_store::{Cause, Dialect, Error, Result, Tenure, Tx, held::Hold};
+use evenkeel_store::{Cause, Dialect, Error, Result, Tenure, Tx, held::Hold, sql};
 
 use super::{
     Lanes,
@@ -66,8 +66,7 @@ async fn sort_out_moving(
 
 async fn turn(lanes: &Lanes, outcome: &mut Outcome) -> Result<()> {
     let Outcome { done, again: items, signal } = outcome;
-    let mut waits = set_aside(lanes, items).await?.into_iter();
-    done.extend(items.extract_if(.., |_| waits.next().unwrap_or(false)));
+    done.extend(take_waiting(lanes, items).await?);
     if items.is_empty() {
         return Ok(());
     }
@@ -77,8 +76,23 @@ async fn turn(lanes: &Lanes, outcome: &mut Outcome) -> Result<()> {
             *signal = measured;
         }
         Attempt::Failed { among, failure } => *signal = narrow(items, among, failure).await,
+        Attempt::InDoubt { among, doubt } => {
+            for run in items[among].chunk_by_mut(|a, b| a.key == b.key) {
+                run[0].fault = Some(Failure::give_up(&doubt).fault);
+                run.iter_mut().for_each(|item| item.doubt = Some(doubt.clone()));
+            }
+            *signal = Signal::Failed;
+            // At once, since they would run again after a crash.
+            done.extend(take_waiting(lanes, items).await?);
+        }
     }
     Ok(())
+}
+
+/// Takes out the items that [`set_aside`] settles.
+async fn take_waiting(lanes: &Lanes, items: &mut Vec<Item>) -> Result<Vec<Item>> {
+    let mut waits = set_aside(lanes, items).await?.into_iter();
+    Ok(items.extract_if(.., |_| waits.next().unwrap_or(false)).collect())
 }
 
 /// Charges a failure to its message if that is proven, and otherwise has the suspects run in smaller batches.
@@ -132,6 +146,7 @@ async fn set_aside(lanes: &Lanes, items: &[Item]) -> Result<Vec<bool>> {
             _ => {}
         }
     }
+    record_doubts(&mut tx, items).await?;
     let duplicates = hold(lanes, &mut tx, &to_hold).await?;
     if settled.contains(&true) {
         lanes.partitions.check(&mut tx, &parts, &saved).await?;
@@ -148,6 +163,17 @@ async fn set_aside(lanes: &Lanes, items: &[Item]) -> Result<Vec<bool>> {
     Ok(settled)
 }
 
+/// Stores the doubts about messages that are held already.
+async fn record_doubts(tx: &mut Tx<'_>, items: &[Item]) -> Result<()> {
+    for item in items {
+        if let (Some(claimed), Some(doubt)) = (item.claimed(), &item.doubt) {
+            let update = sql("UPDATE evenkeel_held SET headers = $2 WHERE place = $1").bind(claimed.place);
+            update.bind(item.message.stored_headers(Some(doubt))).execute(tx).await?;
+        }
+    }
+    Ok(())
+}
+
 /// A held message gets its inbox row now, so that no duplicate is held beside it or outlives a discard.
 /// Each item comes with whether its key was held already. Returns how many were duplicates.
 async fn hold(lanes: &Lanes, tx: &mut Tx<'_>, items: &[(&Item, bool)]) -> Result<usize> {
@@ -158,10 +184,8 @@ async fn hold(lanes: &Lanes, tx: &mut Tx<'_>, items: &[(&Item, bool)]) -> Result
     let new: Vec<_> = items.iter().zip(accepted).filter_map(|(item, new)| new.then_some(item)).collect();
     let horizon =
         inbox::horizon(tx, &lanes.setup, new.iter().map(|(item, _)| item.message.time()).min()).await?;
-    let headers: Vec<_> = new
-        .iter()
-        .map(|(item, _)| item.message.stored_headers(Some(item.message.time()) <= horizon))
-        .collect();
+    let headers: Vec<_> =
+        new.iter().map(|(item, _)| item.message.stored_headers(item.doubt_by(horizon))).collect();
     let holds: Vec<_> = (new.iter().zip(&headers))
         .map(|((item, behind), headers)| Hold {
             key: item.key,

@@ -115,10 +115,12 @@ impl Dispatcher {
         self.claims += 1;
         for (claimed, record) in claim.messages.into_iter().zip(claim.records.iter()) {
             let Some(part) = partitions.find(&claimed.part) else { continue };
-            let (message, too_old) = Received::from_held(&record);
+            let (message, doubt) = Received::from_held(&record);
             let (key, route) = (claimed.key, handler::choose(&setup.routes, &message));
-            let mut item =
-                Item::new(message, key, part, route, Origin::Held { claimed, claim: self.claims, too_old });
+            // One that has failed since was parked for that doubt, and a person has retried it.
+            let doubt = doubt.filter(|_| !claimed.failed_before);
+            let origin = Origin::Held { claimed, claim: self.claims };
+            let mut item = Item { doubt, ..Item::new(message, key, part, route, origin) };
             setup.strikes.apply(&mut item);
             self.queue.push(item);
         }

@@ -6,7 +6,6 @@
 
 mod attempt;
 mod batch;
-mod bracket;
 mod dispatcher;
 mod pace;
 mod queue;

@@ -6,8 +6,9 @@ use evenkeel_store::{
     Bucket,
     held::{Claimed, Fault, KeyHash},
 };
+use jiff::Timestamp;
 
-use crate::Received;
+use crate::{Received, inbox};
 
 /// A message in memory.
 pub(super) struct Item {
@@ -22,13 +23,15 @@ pub(super) struct Item {
     pub(super) limit: usize,
     /// Its failure, once proven. The next lane that takes it records that, and does not run it.
     pub(super) fault: Option<Fault>,
+    /// Why it may have taken effect already. It is parked when its turn comes, and runs only if a person retries it.
+    pub(super) doubt: Option<String>,
     /// How often it has lost to another transaction while it ran alone.
     pub(super) conflicts: u32,
 }
 
 pub(super) enum Origin {
     Fresh { offset: i64, careful: bool },
-    Held { claimed: Claimed, claim: u64, too_old: bool },
+    Held { claimed: Claimed, claim: u64 },
 }
 
 /// What running a message may do to the others.
@@ -50,11 +53,28 @@ impl Item {
         origin: Origin,
     ) -> Self {
         let bucket = Bucket::of(message.key_bytes().unwrap_or(message.id().as_bytes()));
-        Self { message, key, bucket, part, route, origin, limit: usize::MAX, fault: None, conflicts: 0 }
+        Self {
+            message,
+            key,
+            bucket,
+            part,
+            route,
+            origin,
+            limit: usize::MAX,
+            fault: None,
+            doubt: None,
+            conflicts: 0,
+        }
     }
 
     pub(super) fn claimed(&self) -> Option<&Claimed> {
         if let Origin::Held { claimed, .. } = &self.origin { Some(claimed) } else { None }
+    }
+
+    /// Why it may have taken effect already, given the inbox's horizon.
+    pub(super) fn doubt_by(&self, horizon: Option<Timestamp>) -> Option<&str> {
+        let too_old = self.claimed().is_none() && Some(self.message.time()) <= horizon;
+        self.doubt.as_deref().or(too_old.then_some(inbox::TOO_OLD))
     }
 
     fn claim(&self) -> Option<u64> {

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use evenkeel_store::{Cause, Database, Dialect, Error, Executor, Result, Session, Tx, sql};
+use evenkeel_store::{Cause, Database, Dialect, Error, Result, Session, sql};
 use tokio::sync::Semaphore;
 
 /// For finishing branches, so that recovering thousands does not open a connection for each.
@@ -47,59 +47,6 @@ impl Resource {
         self.for_work.session().await
     }
 
-    /// The server itself ends a branch that waits or idles for too long before it is prepared. No server sees a
-    /// deadlock that spans two, so the limit on waiting is also what ends those.
-    pub(super) async fn begin<'s>(
-        &self,
-        session: &'s mut Session,
-        xid: &str,
-        limit: Duration,
-    ) -> Result<Tx<'s>> {
-        // MySQL's idle limit also holds between branches, so it must outlast the time for which we keep a connection.
-        let idle = (limit.as_secs().min(1 << 20) + 1).max(self.database.patience().as_secs());
-        let begin = match self.database.dialect() {
-            Dialect::Postgres => "BEGIN".into(),
-            _ => format!("SET autocommit = 1, wait_timeout = {idle}; XA START '{xid}'"),
-        };
-        session.begin_limited(&begin, limit, limit).await
-    }
-
-    /// PostgreSQL would take `PREPARE` in a failed transaction for a rollback and report success, hence the `SELECT`.
-    pub(super) async fn prepare(&self, tx: &mut Tx<'_>, xid: &str) -> Result<()> {
-        let prepare = match tx.dialect() {
-            Dialect::Postgres => format!("SELECT 1; PREPARE TRANSACTION '{xid}'"),
-            _ => format!("XA END '{xid}'; XA PREPARE '{xid}'"),
-        };
-        sql(prepare).verbatim().script(tx).await
-    }
-
-    pub(super) async fn commit_in_one_phase(&self, mut tx: Tx<'_>, xid: &str) -> Result<()> {
-        let commit = match tx.dialect() {
-            Dialect::Postgres => "SELECT 1".into(),
-            _ => format!("XA END '{xid}'; XA COMMIT '{xid}' ONE PHASE"),
-        };
-        sql(commit).verbatim().script(&mut tx).await?;
-        tx.commit().await
-    }
-
-    /// Finishes a branch on the connection that prepared it, and leaves that fit for the next.
-    pub(super) async fn finish_own(&self, mut tx: Tx<'_>, xid: &str, commit: bool) -> Result<()> {
-        sql(self.verdict(xid, commit)).verbatim().script(&mut tx).await?;
-        if tx.dialect() == Dialect::Postgres {
-            // The driver still counts a transaction as open, and the server would warn of a commit with none.
-            sql("BEGIN").script(&mut tx).await?;
-        }
-        tx.commit().await
-    }
-
-    /// Ends a branch that was not prepared, and leaves its connection fit for the next.
-    pub(super) async fn abandon(&self, mut tx: Tx<'_>, xid: &str) -> Result<()> {
-        if tx.dialect() == Dialect::MySql {
-            sql(format!("XA END '{xid}'; XA ROLLBACK '{xid}'")).verbatim().script(&mut tx).await?;
-        }
-        tx.rollback().await
-    }
-
     /// Finishes a branch from any connection. One that is no longer prepared was finished before.
     pub(crate) async fn finish(&self, xid: &str, commit: bool) -> Result<()> {
         let _turn = self.finishing.acquire().await;
@@ -112,7 +59,7 @@ impl Resource {
         }
     }
 
-    fn verdict(&self, xid: &str, commit: bool) -> String {
+    pub(super) fn verdict(&self, xid: &str, commit: bool) -> String {
         let verdict = if commit { "COMMIT" } else { "ROLLBACK" };
         match self.database.dialect() {
             Dialect::Postgres => format!("{verdict} PREPARED '{xid}'"),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use evenkeel_store::{Backend, Connection, Error, Result, Session, Tx, sql};
+use evenkeel_store::{Backend, Connection, Error, Result, Session, TransactionOptions, UserTransaction, sql};
 use futures_util::future::{join_all, try_join_all};
 use tokio::time::{Instant, timeout_at};
 
@@ -40,7 +40,7 @@ pub struct TwoPhase<'a> {
 pub struct Branches<'a>(Vec<(&'a str, Connection<'a>)>);
 
 impl Branches<'_> {
-    /// The connection to one of the databases, inside its branch. Do not commit on it.
+    /// The connection to one of the databases, inside its branch. The server refuses a commit on it.
     pub fn database<DB: Backend>(&mut self, name: &str) -> Result<&mut DB::Connection> {
         let branch = self.0.iter_mut().find(|(database, _)| *database == name);
         branch.and_then(|(_, connection)| DB::typed(connection.reborrow())).ok_or_else(|| {
@@ -89,7 +89,8 @@ impl<'a> TwoPhase<'a> {
 
     /// Runs `work`, and commits unless it fails. `Ok` means that the commit is decided, and will reach a database that
     /// is away when it is back. An error means a rollback, except an [`Error::Unavailable`] that says that the outcome
-    /// is unknown; then [`Coordinator::wait`] tells, but for a single branch, which is not logged.
+    /// is unknown; then [`Coordinator::wait`] tells, but for a single branch, which is not logged. After an
+    /// [`Error::NotRolledBack`], a part of the work may have taken effect.
     pub async fn run<T, E: From<Error>>(
         self,
         work: impl AsyncFnOnce(&mut Branches<'_>) -> Result<T, E>,
@@ -99,7 +100,7 @@ impl<'a> TwoPhase<'a> {
         let _turn = coordinator.open_commits.acquire().await;
         let deadline = Instant::now() + limit;
         let expired = |_| Error::Conflict(format!("the transaction was rolled back: it took over {limit:?}"));
-        timeout_at(deadline, self.ask(&parties)).await.map_err(expired)??;
+        timeout_at(deadline, self.ask(&parties, limit)).await.map_err(expired)??;
         let mut sessions = connect(&parties).await?;
         let record = match parties.len() {
             1 => None,
@@ -119,7 +120,9 @@ impl<'a> TwoPhase<'a> {
         let value = match timeout_at(deadline, work(&mut branches)).await {
             Ok(Ok(value)) => value,
             Ok(Err(error)) => {
-                abandon(&parties, open).await;
+                let ended =
+                    join_all(open.into_iter().map(UserTransaction::rollback).collect::<Vec<_>>()).await;
+                let error = not_rolled_back(&parties, &ended).map_or(error, E::from);
                 return Err(give_up(coordinator, record, "its work failed", error).await);
             }
             Err(elapsed) => {
@@ -131,9 +134,7 @@ impl<'a> TwoPhase<'a> {
         };
         match record {
             Some(record) => commit(coordinator, record, &parties, open).await?,
-            None => {
-                parties[0].0.commit_in_one_phase(open.remove(0), &parties[0].1).await.map_err(lost_commit)?
-            }
+            None => open.remove(0).commit().await.map_err(lost_commit)?,
         }
         Ok(value)
     }
@@ -152,7 +153,7 @@ impl<'a> TwoPhase<'a> {
     }
 
     /// The first round of three.
-    async fn ask(&self, parties: &[Party<'_>]) -> Result<()> {
+    async fn ask(&self, parties: &[Party<'_>], limit: Duration) -> Result<()> {
         let Some(questions) = &self.questions else { return Ok(()) };
         if let Some((name, _)) =
             questions.iter().find(|(name, _)| parties.iter().all(|it| it.0.name != *name))
@@ -161,12 +162,12 @@ impl<'a> TwoPhase<'a> {
                 "this transaction has no branch on a database named {name:?}"
             )));
         }
-        let votes: Vec<_> = parties.iter().map(|(resource, _)| vote(resource, questions)).collect();
+        let votes: Vec<_> = parties.iter().map(|(resource, _)| vote(resource, questions, limit)).collect();
         try_join_all(votes).await.map(drop)
     }
 }
 
-async fn vote(resource: &Resource, questions: &[(String, String)]) -> Result<()> {
+async fn vote(resource: &Resource, questions: &[(String, String)], limit: Duration) -> Result<()> {
     let no =
         |why: &str| Err(Error::Conflict(format!("the database {} cannot take part: {why}", resource.name)));
     if let Readiness::Unable { problem, remedy } = resource.readiness().await? {
@@ -175,7 +176,8 @@ async fn vote(resource: &Resource, questions: &[(String, String)]) -> Result<()>
     for (database, query) in questions {
         if *database == resource.name {
             let mut session = resource.session().await?;
-            let mut tx = session.begin_with("START TRANSACTION READ ONLY".into()).await?;
+            let options = TransactionOptions { characteristics: Some("READ ONLY"), ..limited_to(limit) };
+            let mut tx = UserTransaction::begin(&mut session, options).await?;
             let row = sql(query).verbatim().optional(&mut tx).await?;
             tx.rollback().await?;
             if row.is_none() {
@@ -195,16 +197,27 @@ async fn begin<'s>(
     parties: &[Party<'_>],
     sessions: &'s mut [Session],
     limit: Duration,
-) -> Result<Vec<Tx<'s>>> {
-    let begun =
-        parties.iter().zip(sessions).map(|((resource, xid), session)| resource.begin(session, xid, limit));
+) -> Result<Vec<UserTransaction<'s>>> {
+    let begun = parties.iter().zip(sessions).map(|((_, xid), session)| {
+        UserTransaction::begin(session, TransactionOptions { xid: Some(xid), ..limited_to(limit) })
+    });
     try_join_all(begun.collect::<Vec<_>>()).await
 }
 
-async fn abandon(parties: &[Party<'_>], open: Vec<Tx<'_>>) {
-    let ended: Vec<_> =
-        parties.iter().zip(open).map(|((resource, xid), tx)| resource.abandon(tx, xid)).collect();
-    join_all(ended).await;
+/// The server itself ends a branch that waits or idles for too long before it is prepared. No server sees a deadlock
+/// that spans two, so the limit on waiting is also what ends those.
+fn limited_to<'a>(limit: Duration) -> TransactionOptions<'a> {
+    TransactionOptions { lock_wait: limit, idle: Some(limit), ..TransactionOptions::default() }
+}
+
+/// The error for the first branch whose work may have taken effect although it failed.
+fn not_rolled_back<T>(parties: &[Party<'_>], ended: &[Result<T>]) -> Option<Error> {
+    parties.iter().zip(ended).find_map(|((resource, _), ended)| match ended {
+        Err(Error::NotRolledBack(doubt)) => {
+            Some(Error::NotRolledBack(format!("the transaction failed, and on {} {doubt}", resource.name)))
+        }
+        _ => None,
+    })
 }
 
 /// Ends a transaction of which nothing is prepared, and gives back the error. If the log is away, the timeout does it.
@@ -221,10 +234,10 @@ async fn commit(
     coordinator: &Coordinator,
     record: Record,
     parties: &[Party<'_>],
-    mut open: Vec<Tx<'_>>,
+    open: Vec<UserTransaction<'_>>,
 ) -> Result<()> {
-    let votes: Vec<_> = parties.iter().zip(&mut open).map(|((it, xid), tx)| it.prepare(tx, xid)).collect();
-    let votes = join_all(votes).await;
+    let votes = join_all(open.into_iter().map(UserTransaction::prepare).collect::<Vec<_>>()).await;
+    let doubt = not_rolled_back(parties, &votes);
     let no = parties.iter().zip(&votes).find_map(|((resource, _), vote)| {
         Some(format!("{} could not prepare: {}", resource.name, vote.as_ref().err()?))
     });
@@ -246,12 +259,17 @@ async fn commit(
     })?;
 
     let commits = record.progress.phase.commits() == Some(true);
-    let finished =
-        parties.iter().zip(open).map(|((resource, xid), tx)| resource.finish_own(tx, xid, commits));
+    let finished = parties.iter().zip(votes).map(|((resource, xid), vote)| {
+        let verdict = resource.verdict(xid, commits);
+        async move { vote?.finish(&verdict).await }
+    });
     let all_finished = join_all(finished.collect::<Vec<_>>()).await.iter().all(Result::is_ok);
     let reason = record.progress.reason.clone().unwrap_or_default();
     conclude(coordinator, record, all_finished).await;
-    if commits { Ok(()) } else { Err(Error::Conflict(format!("the transaction was rolled back: {reason}"))) }
+    if commits {
+        return Ok(());
+    }
+    Err(doubt.unwrap_or_else(|| Error::Conflict(format!("the transaction was rolled back: {reason}"))))
 }
 
 /// Records that a decided transaction has ended, or hands the rest to the workers. Should that fail, they find it at

@@ -1,6 +1,6 @@
 //! A compensation's SQL, which takes effect once on whichever database it runs.
 //!
-//! It runs in one transaction on its target, which:
+//! It runs in one transaction on its target, which the statement cannot commit by itself, and which:
 //!
 //! 1. inserts a guard row under the idempotency key. If that is there already, so is the effect. If another worker
 //!    is inserting it, this one waits and learns how that ended.
@@ -12,15 +12,20 @@
 use std::time::Duration;
 
 use evenkeel_compare::Hand;
-use evenkeel_store::{Database, Dialect, Error, Item, Result, Session, Tx, rehearse, sql};
+use evenkeel_store::{
+    Database, Dialect, Error, Item, Result, Session, TransactionOptions, Tx, UserTransaction, rehearse, sql,
+};
 
 use super::{Attempted, last_look::LastLook};
 use crate::{Action, Remedy, case::Case, worker::Worker};
 
-async fn begin<'s>(session: &'s mut Session, target: &Database) -> Result<Tx<'s>> {
-    let begin =
-        target.dialect().pick("BEGIN ISOLATION LEVEL READ COMMITTED", "START TRANSACTION", "BEGIN IMMEDIATE");
-    session.begin_limited(begin, Duration::from_secs(5), target.patience()).await
+async fn begin(session: &mut Session) -> Result<UserTransaction<'_>> {
+    let options = TransactionOptions {
+        characteristics: Some("ISOLATION LEVEL READ COMMITTED"),
+        lock_wait: Duration::from_secs(5),
+        ..TransactionOptions::default()
+    };
+    UserTransaction::begin(session, options).await
 }
 
 /// Whether the guard is new.
@@ -59,13 +64,20 @@ impl Worker {
             .ok_or_else(|| Error::Invalid(format!("the {on} side is no longer a database")))
     }
 
-    /// Whether an earlier attempt has committed.
+    /// Whether an earlier attempt has committed. It fails if one may have taken effect without that.
     pub(super) async fn was_applied(&self, on: Hand, key: &str) -> Result<bool> {
         let target = self.target(on)?;
         let mut session = self.connect(target).await?;
-        let mut tx = begin(&mut session, target).await?;
+        let mut tx = begin(&mut session).await?;
         let new = guard(&mut tx, target, key).await?;
-        tx.rollback().await.map(|()| !new)
+        tx.rollback().await?;
+        if new && let Some(table) = target.table_without_rollback().await? {
+            return Err(Error::NotRolledBack(format!(
+                "an earlier attempt may have taken effect, since the table {table} cannot roll back; check that, and \
+                 then complete this compensation, or convert the table to InnoDB and retry it"
+            )));
+        }
+        Ok(!new)
     }
 
     async fn connect(&self, target: &Database) -> Result<Session> {
@@ -87,11 +99,12 @@ impl Worker {
         let Action::Sql { on, statement, args, expect_rows } = action else {
             return Attempted::Refused(Error::Invalid("it is not SQL".into()));
         };
-        let mut committing = false;
+        // From the statement on, only a rollback shows that it had no effect.
+        let mut may_have_effect = false;
         let attempt = async {
             let target = self.target(on)?;
             let mut session = self.connect(target).await?;
-            let mut tx = begin(&mut session, target).await?;
+            let mut tx = begin(&mut session).await?;
             if !guard(&mut tx, target, key).await? {
                 return tx.rollback().await.map(|()| Attempted::Done);
             }
@@ -99,25 +112,39 @@ impl Worker {
             let statement = args
                 .into_iter()
                 .fold(sql(statement).verbatim().patient(), |statement, (_, value)| statement.bind(value));
-            let changed = statement.execute(&mut tx).await?;
-
-            if !last_look.confirms(on, case).await?
-                || !item.is_ours(&mut self.database.session().await?).await?
-            {
-                return tx.rollback().await.map(|()| Attempted::Overtaken);
+            may_have_effect = true;
+            let verdict = async {
+                let changed = statement.execute(&mut tx).await?;
+                if !last_look.confirms(on, case).await?
+                    || !item.is_ours(&mut self.database.session().await?).await?
+                {
+                    return Ok(Attempted::Overtaken);
+                }
+                match expect_rows {
+                    Some(expected) if expected != changed => Err(Error::Conflict(format!(
+                        "the statement changed {changed} rows where `expect_rows` is {expected}"
+                    ))),
+                    _ => Ok(Attempted::Done),
+                }
+            };
+            match verdict.await {
+                Ok(Attempted::Done) => tx.commit().await.map(|()| Attempted::Done),
+                Ok(overtaken) => tx.rollback().await.map(|()| overtaken),
+                Err(error) => match (tx.rollback().await, error) {
+                    (Ok(()), Error::Conflict(why)) => {
+                        Ok(Attempted::Refused(Error::Conflict(format!("{why}, and was rolled back"))))
+                    }
+                    (Ok(()), error) => Ok(Attempted::Refused(error)),
+                    (Err(Error::NotRolledBack(doubt)), error) => {
+                        Err(Error::NotRolledBack(format!("{error}; {doubt}")))
+                    }
+                    (Err(_), error) => Err(error),
+                },
             }
-            if let Some(expected) = expect_rows.filter(|expected| *expected != changed) {
-                tx.rollback().await?;
-                return Err(Error::Conflict(format!(
-                    "the statement changed {changed} rows where `expect_rows` is {expected}, and was rolled back"
-                )));
-            }
-            committing = true;
-            tx.commit().await.map(|()| Attempted::Done)
         };
         match attempt.await {
             Ok(attempted) => attempted,
-            Err(error) if committing => Attempted::Unknown(error),
+            Err(error) if may_have_effect => Attempted::Unknown(error),
             Err(error) => Attempted::Refused(error),
         }
     }
