@@ -9,13 +9,14 @@ use evenkeel_tests::{Db, Server, until};
 
 use crate::{
     reconcile::{Merchant, person, reconcile},
-    rig::{Broker, Rig},
+    rig::{Broker, Rig, record},
 };
 
 on_every_database!(
     a_compensation_that_commits_has_no_effect,
     a_handler_that_commits_has_no_effect_and_holds_up_no_other,
     guarded_work_that_commits_has_no_effect,
+    nested_transactions_work_each_time_that_a_connection_is_reused,
     what_follows_a_handlers_rollback_never_takes_effect_twice,
 );
 
@@ -183,6 +184,31 @@ async fn call(db: &Db, op: &str, script: &str) -> Outcome {
         Dialect::MySql => on::<sqlx::MySql>(db, &branch, script).await,
         Dialect::Sqlite => on::<sqlx::Sqlite>(db, &branch, script).await,
     }
+}
+
+async fn nested_transactions_work_each_time_that_a_connection_is_reused(db: Db) {
+    async fn on<DB: Backend>(db: &Db) {
+        let guard = Guard::new(&sqlx::Pool::<DB>::connect_lazy(&db.url).unwrap());
+        for n in 0..4 {
+            let branch =
+                Branch::from_query(&format!("gid={n}&trans_type=saga&branch_id=01&op=action")).unwrap();
+            let work = async |tx: &mut DB::Connection| {
+                let mut kept = sqlx::Connection::begin(&mut *tx).await?;
+                record(DB::erase(&mut kept), None, n).await.unwrap();
+                kept.commit().await?;
+                let mut dropped = sqlx::Connection::begin(tx).await?;
+                record(DB::erase(&mut dropped), None, 100).await.unwrap();
+                if n == 1 { Err(Failure::refused("no")) } else { Ok(()) }
+            };
+            assert_eq!(guard.run(&branch, work).await.is_ok(), n != 1);
+        }
+    }
+    match db.dialect() {
+        Dialect::Postgres => on::<sqlx::Postgres>(&db).await,
+        Dialect::MySql => on::<sqlx::MySql>(&db).await,
+        Dialect::Sqlite => on::<sqlx::Sqlite>(&db).await,
+    }
+    db.expect_effects([0, 2, 3]).await;
 }
 
 async fn guarded_work_that_commits_has_no_effect(db: Db) {
