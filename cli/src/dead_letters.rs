@@ -1,7 +1,7 @@
 //! `evenkeel dead-letters`.
 
 use anyhow::{Result, bail, ensure};
-use evenkeel_consumer::{DeadLetter, DeadLetterFilter, DeadLetters, Progress, State};
+use evenkeel_consumer::{DeadLetter, DeadLetterFilter, DeadLetters, Decision, Progress, State};
 use evenkeel_ops::Act;
 use serde_json::json;
 
@@ -74,7 +74,7 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     let database = settings.checked_database().await?;
     let shard = settings.chosen_shard(&database).await?;
     let (letters, format) = (DeadLetters::new(&shard), settings.format);
-    let (done, change) = match command {
+    let (decision, done, change) = match command {
         Command::List { all, owner, matching, paging } => {
             let filter = filter(owner, None, matching, if all { &DeadLetterFilter::WAITING } else { &[] });
             let list = async |before, size| letters.list(&filter, before, size).await;
@@ -95,8 +95,8 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
             }
             return Ok(());
         }
-        Command::Retry(change) => ("retried", change),
-        Command::Discard(change) => ("discarded", change),
+        Command::Retry(change) => (Decision::Retry, "retried", change),
+        Command::Discard(change) => (Decision::Discard, "discarded", change),
     };
     let Change { target, owner } = change;
     target.ensure_chosen(owner.consumer.is_some() || owner.status.is_some())?;
@@ -105,13 +105,20 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     if let Some(id) = &filter.id {
         let found = find(&letters, &filter).await?;
         let others = found.iter().any(|letter| letter.consumer != found[0].consumer);
-        ensure!(done == "retried" || !others, "several consumers hold {id}: name one with --consumer");
+        ensure!(
+            decision == Decision::Retry || !others,
+            "several consumers hold {id}: name one with --consumer"
+        );
     }
+    if !target.preview.allows(format, "message", letters.preview(&filter, decision)).await? {
+        return Ok(());
+    }
+    let letters = letters.expecting(target.preview.as_seen.seen);
     let by = users::operator(&database).await?;
     let act = |action| Act::on_messages(&by, action, filter.id.as_deref(), &filter);
-    let changed = match done {
-        "retried" => act("dead_letters.retry").around(&database, letters.retry(&filter)).await?,
-        _ => act("dead_letters.discard").around(&database, letters.discard(&filter)).await?,
+    let changed = match decision {
+        Decision::Retry => act("dead_letters.retry").around(&database, letters.retry(&filter)).await?,
+        Decision::Discard => act("dead_letters.discard").around(&database, letters.discard(&filter)).await?,
     };
     if let (0, Some(id)) = (changed, &filter.id) {
         bail!("{id} was not {done}: it has not failed itself, or has just been settled");

@@ -7,9 +7,11 @@ use std::{
 
 use anyhow::{Result, ensure};
 use evenkeel_idgen::{Counter, Id, Skip, Snowflakes, Space, ulid};
+use evenkeel_ops::Act;
 use evenkeel_store::Length;
+use serde_json::json;
 
-use crate::{Global, output::Format, settings::Settings};
+use crate::{Global, output::Format, settings::Settings, users};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -86,7 +88,11 @@ pub(crate) async fn run(Args { kind, count }: Args, global: &Global) -> Result<(
             counter.reserve(count).await?.try_for_each(|id| lines.print(id))?;
         }
         Kind::Skip { by, lease } => {
-            let skip = Skip::new(database().await?).by(by);
+            let database = database().await?;
+            let operator = users::operator(&database).await?;
+            let act = Act::new(&operator, "ids.skip", "ids").after(json!({ "by": by }));
+            act.record(&mut database.session().await?).await?;
+            let skip = Skip::new(database).by(by);
             let skipped = lease.iter().fold(skip, |skip, lease| skip.lease(lease.0)).run().await?;
             let counters =
                 skipped.counters.iter().map(|(name, next)| format!("counter {name} goes on at {next}"));

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, bail};
 use evenkeel_consumer::{DeadLetterFilter, DeadLetters};
 use evenkeel_ops::Act;
-use evenkeel_outbox::{Filter, MessageStatus, Messages, Status};
+use evenkeel_outbox::{Decision, Filter, MessageStatus, Messages, Status};
+use futures_util::FutureExt;
 use serde_json::{Value, json};
 
 use crate::{
@@ -49,13 +50,6 @@ pub(crate) struct Change {
     status: Option<Status>,
 }
 
-impl Change {
-    fn filter(self) -> Result<Filter> {
-        self.target.ensure_chosen(self.status.is_some())?;
-        Ok(filter(self.status, self.target.id, self.target.matching))
-    }
-}
-
 fn filter(status: Option<Status>, id: Option<String>, matching: Matching) -> Filter {
     let Matching { topic, key, error, since, until } = matching;
     Filter { status, id, topic, key, error, since, until }
@@ -64,9 +58,10 @@ fn filter(status: Option<Status>, id: Option<String>, matching: Matching) -> Fil
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     let database = settings.checked_database().await?;
     let shard = settings.chosen_shard(&database).await?;
-    let (messages, format, by) = (Messages::new(&shard), settings.format, users::operator(&database).await?);
-    let act = |action, filter: &Filter| Act::on_messages(&by, action, filter.id.as_deref(), filter);
-    let (done, applies_to, changed, filter) = match command {
+    let messages = Messages::new(&shard);
+    let format = settings.format;
+    // A replay is the one change that is no decision about a message that was set aside.
+    let (decision, Change { target, status }) = match command {
         Command::List { status, matching, paging } => {
             let filter = filter(status, None, matching);
             let list = async |before, size| messages.list(&filter, before, size).await;
@@ -77,34 +72,35 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
             show(&messages, &id, format).await?;
             return point_to_dead_letters(&DeadLetters::new(shard), &id).await;
         }
-        Command::Retry(change) => {
-            let filter = change.filter()?;
-            (
-                "retried",
-                "failed",
-                act("messages.retry", &filter).around(&database, messages.retry(&filter)).await?,
-                filter,
-            )
-        }
-        Command::Discard(change) => {
-            let filter = change.filter()?.failed_by_default();
-            (
-                "discarded",
-                "failed, held or scheduled",
-                act("messages.discard", &filter).around(&database, messages.discard(&filter)).await?,
-                filter,
-            )
-        }
-        Command::Replay(change) => {
-            let filter = change.filter()?;
-            (
-                "replayed",
-                "published",
-                act("messages.replay", &filter).around(&database, messages.replay(&filter)).await?,
-                filter,
-            )
+        Command::Retry(change) => (Some(Decision::Retry), change),
+        Command::Discard(change) => (Some(Decision::Discard), change),
+        Command::Replay(change) => (None, change),
+    };
+    target.ensure_chosen(status.is_some())?;
+    let mut filter = filter(status, target.id, target.matching);
+    if decision == Some(Decision::Discard) {
+        filter = filter.failed_by_default();
+    }
+    let found = async {
+        match decision {
+            Some(decision) => messages.preview(&filter, decision).await,
+            None => messages.preview_replay(&filter).await,
         }
     };
+    if !target.preview.allows(format, "message", found).await? {
+        return Ok(());
+    }
+    let messages = messages.expecting(target.preview.as_seen.seen);
+    let (action, done, applies_to, change) = match decision {
+        Some(Decision::Retry) => ("messages.retry", "retried", "failed", messages.retry(&filter).boxed()),
+        Some(Decision::Discard) => {
+            ("messages.discard", "discarded", "failed, held or scheduled", messages.discard(&filter).boxed())
+        }
+        None => ("messages.replay", "replayed", "published", messages.replay(&filter).boxed()),
+    };
+    let by = users::operator(&database).await?;
+    let changed =
+        Act::on_messages(&by, action, filter.id.as_deref(), &filter).around(&database, change).await?;
     if let (0, Some(id)) = (changed, &filter.id) {
         bail!("{id} is {}, and only a {applies_to} message can be {done}", find(&messages, id).await?.status);
     }

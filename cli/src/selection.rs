@@ -1,10 +1,14 @@
 //! The flags that choose messages, for the outbox and for dead letters alike.
 
 use anyhow::{Result, anyhow, ensure};
-use evenkeel_store::moment;
+use evenkeel_store::{Seen, moment};
 use jiff::Timestamp;
+use serde_json::json;
 
-use crate::config::Length;
+use crate::{
+    config::Length,
+    output::{Format, count},
+};
 
 #[derive(Default, PartialEq, clap::Args)]
 pub(crate) struct Matching {
@@ -46,6 +50,48 @@ pub(crate) struct Target {
     /// Every one that it can apply to
     #[arg(long, conflicts_with = "id")]
     all: bool,
+    #[command(flatten)]
+    pub(crate) preview: Preview,
+}
+
+/// The flag that holds a change to what a listing showed.
+#[derive(clap::Args)]
+pub(crate) struct AsSeen {
+    /// Refuses if anything has changed since `list`, `show` or --dry-run printed this
+    #[arg(long, value_name = "FINGERPRINT")]
+    pub(crate) seen: Option<Seen>,
+}
+
+/// The flags for looking at a change of many items before making it.
+#[derive(clap::Args)]
+pub(crate) struct Preview {
+    /// Prints how many it would change, and their fingerprint for --seen
+    #[arg(long, conflicts_with = "seen")]
+    pub(crate) dry_run: bool,
+    #[command(flatten)]
+    pub(crate) as_seen: AsSeen,
+}
+
+impl Preview {
+    /// Whether the change goes ahead. A dry run is printed here, and a refusal comes before the audit log's entry.
+    pub(crate) async fn allows(
+        &self,
+        format: Format,
+        noun: &str,
+        found: impl Future<Output = evenkeel_store::Result<Seen>>,
+    ) -> Result<bool> {
+        if self.dry_run {
+            let seen = found.await?;
+            let text = format!(
+                "it would change {}; for exactly these, use --seen {seen}",
+                count(seen.count(), noun)
+            );
+            format.print(&json!({ "count": seen.count(), "seen": seen }), text)?;
+        } else if self.as_seen.seen.is_some() {
+            found.await?.check(self.as_seen.seen, &format!("the set of {noun}s"))?;
+        }
+        Ok(!self.dry_run)
+    }
 }
 
 impl Target {

@@ -4,7 +4,14 @@ use anyhow::Result;
 use evenkeel_coordinator::{Moment, Status, Transaction, Transactions};
 use serde_json::json;
 
-use crate::{output::count, paging::Paging, settings::Settings, terminal::printable, users};
+use crate::{
+    output::count,
+    paging::Paging,
+    selection::{AsSeen, Preview},
+    settings::Settings,
+    terminal::printable,
+    users,
+};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -29,6 +36,8 @@ pub(crate) enum Command {
         /// All that are stuck
         #[arg(long, conflicts_with = "id")]
         all: bool,
+        #[command(flatten)]
+        preview: Preview,
     },
     /// Records that a stuck call was done by hand; needs EVENKEEL_TOKEN
     Complete(Decision),
@@ -43,6 +52,8 @@ pub(crate) struct Decision {
     /// Why, for the audit log
     #[arg(long)]
     reason: String,
+    #[command(flatten)]
+    as_seen: AsSeen,
 }
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
@@ -51,27 +62,36 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     let transaction = match command {
         Command::List { status, paging } => {
             let list = async |before: Option<String>, size| desk.list(status, before.as_deref(), size).await;
-            let columns = ["id", "mode", "status", "phase", "created_at", "error"];
+            let columns = ["id", "mode", "status", "phase", "created_at", "seen", "error"];
             return paging.print(format, &columns, |it: &Transaction| it.id.clone(), list).await;
         }
         Command::Show { id } => desk.get(&id).await?,
-        Command::Retry { id: Some(id), .. } => desk.retry(&users::operator(&database).await?, &id).await?,
-        Command::Retry { id: None, .. } => {
-            let retried = desk.retry_all(&users::operator(&database).await?).await?;
+        Command::Retry { id: Some(id), preview, .. } => {
+            if !preview.allows(format, "transaction", async { Ok(desk.get(&id).await?.seen) }).await? {
+                return Ok(());
+            }
+            desk.expecting(preview.as_seen.seen).retry(&users::operator(&database).await?, &id).await?
+        }
+        Command::Retry { id: None, preview, .. } => {
+            if !preview.allows(format, "transaction", desk.stuck()).await? {
+                return Ok(());
+            }
+            let retried =
+                desk.expecting(preview.as_seen.seen).retry_all(&users::operator(&database).await?).await?;
             return format
                 .print(&json!({ "retried": retried }), format!("{} retried", count(retried, "transaction")));
         }
-        Command::Complete(Decision { id, reason }) => {
-            desk.complete(&users::person(&database).await?, &id, &reason).await?
+        Command::Complete(Decision { id, reason, as_seen }) => {
+            desk.expecting(as_seen.seen).complete(&users::person(&database).await?, &id, &reason).await?
         }
-        Command::Abort(Decision { id, reason }) => {
-            desk.abort(&users::person(&database).await?, &id, &reason).await?
+        Command::Abort(Decision { id, reason, as_seen }) => {
+            desk.expecting(as_seen.seen).abort(&users::person(&database).await?, &id, &reason).await?
         }
     };
     format.print(&transaction, words(&transaction))
 }
 
-fn words(Transaction { id, mode, status, phase, created_at, timeline, .. }: &Transaction) -> String {
+fn words(Transaction { id, mode, status, phase, created_at, seen, timeline, .. }: &Transaction) -> String {
     let moment = |Moment { at, what, times, step, op, note, .. }: &Moment| {
         let call = step.zip(*op).map(|(step, op)| format!("step {step} {op}: ")).unwrap_or_default();
         let times = if *times > 1 { format!(", {times} times") } else { String::new() };
@@ -79,5 +99,7 @@ fn words(Transaction { id, mode, status, phase, created_at, timeline, .. }: &Tra
     };
     let phase = if phase.name() == status.name() { String::new() } else { format!(" ({phase})") };
     let head = [format!("{mode} {} is {status}{phase}", printable(id)), format!("{created_at:.0}  started")];
-    head.into_iter().chain(timeline.iter().map(moment)).collect::<Vec<_>>().join("\n")
+    let hint =
+        (*status == Status::Stuck).then(|| format!("To decide about exactly this call, add --seen {seen}"));
+    head.into_iter().chain(timeline.iter().map(moment)).chain(hint).collect::<Vec<_>>().join("\n")
 }

@@ -1,7 +1,7 @@
 //! The messages that consumers gave up on, and those that wait with them.
 
 use evenkeel_store::{
-    Database, Result,
+    Database, Result, Seen,
     held::{self, Attempt, Decision, Entry, Selection, Side, State},
 };
 use jiff::Timestamp;
@@ -86,12 +86,20 @@ impl DeadLetterFilter {
 #[derive(Clone, Debug)]
 pub struct DeadLetters {
     database: Database,
+    seen: Option<Seen>,
 }
 
 impl DeadLetters {
     /// Those in this database.
     pub fn new(database: impl Into<Database>) -> Self {
-        Self { database: database.into() }
+        Self { database: database.into(), seen: None }
+    }
+
+    /// Refuses to retry or discard unless the messages are exactly those that were `seen`, in a group of
+    /// [`failures`](Self::failures) or a [`preview`](Self::preview).
+    #[must_use]
+    pub fn expecting(self, seen: Option<Seen>) -> Self {
+        Self { seen, ..self }
     }
 
     /// A page, newest first. For the next page, pass the last one's `place` as `before`.
@@ -152,13 +160,18 @@ impl DeadLetters {
         failed.by_error(&mut self.database.session().await?, limit).await
     }
 
+    /// The fingerprint of the messages that a retry or a discard would change.
+    pub async fn preview(&self, filter: &DeadLetterFilter, decision: Decision) -> Result<Seen> {
+        filter.selection().preview(&self.database, decision).await
+    }
+
     /// Has the matching failed messages tried now, with all their attempts, and counts them.
     pub async fn retry(&self, filter: &DeadLetterFilter) -> Result<u64> {
-        filter.selection().decide(&self.database, Decision::Retry).await
+        filter.selection().decide(&self.database, Decision::Retry, self.seen).await
     }
 
     /// Gives the matching messages up, and counts them. Those behind them go on.
     pub async fn discard(&self, filter: &DeadLetterFilter) -> Result<u64> {
-        filter.selection().decide(&self.database, Decision::Discard).await
+        filter.selection().decide(&self.database, Decision::Discard, self.seen).await
     }
 }

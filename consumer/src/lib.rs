@@ -49,7 +49,10 @@ mod tally;
 
 pub use consumer::{AnyDatabase, Consumer, Isolation};
 pub use dead_letters::{DeadLetter, DeadLetterFilter, DeadLetters};
-pub use evenkeel_store::{Error, Health, Result, RetryPolicy, held::State};
+pub use evenkeel_store::{
+    Error, Health, Result, RetryPolicy, Seen,
+    held::{Decision, State},
+};
 pub use failure::Failure;
 pub use guards::{Request, RequestKeys, Started, Transition, Transitions};
 pub use handler::Handler;

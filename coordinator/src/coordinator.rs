@@ -8,7 +8,7 @@ use std::{
 };
 
 use evenkeel_http::Headers;
-use evenkeel_ops::Webhook;
+use evenkeel_ops::{User, Webhook};
 use evenkeel_outbox::Outbox;
 use evenkeel_store::{
     Batcher, Database, Dialect, Health, InTransaction, Link, NameRule, Result, RetryPolicy, sql,
@@ -19,6 +19,7 @@ use tokio::sync::{Notify, OnceCell, Semaphore};
 
 use crate::{
     Branch, Mode, Outcome, Phase, Plan, Status, Transaction, Transactions,
+    audit::Author,
     journal::{self, Batched, Change, Due},
     machine::{Event, Next},
     participant::Participants,
@@ -38,6 +39,7 @@ pub struct Coordinator {
     pub(crate) open_commits: Arc<Semaphore>,
     pub(crate) retention: Duration,
     pub(crate) webhook: Option<Arc<Webhook>>,
+    user: Option<User>,
     pub(crate) shared: Arc<Shared>,
 }
 
@@ -102,6 +104,7 @@ impl Coordinator {
             open_commits: Semaphore::new(16).into(),
             retention: Duration::from_secs(30 * 86_400),
             webhook: None,
+            user: None,
             shared: Arc::new(shared),
         })
     }
@@ -168,6 +171,12 @@ impl Coordinator {
         Self { webhook: Some(Arc::new(webhook)), ..self }
     }
 
+    /// A handle whose [`start`](Self::start), [`confirm`](Self::confirm) and [`cancel`](Self::cancel) are entered in
+    /// the audit log under this user's name, in the transaction that stores them. A repeat adds no entry.
+    pub fn on_behalf_of(&self, user: &User) -> Self {
+        Self { user: Some(user.clone()), ..self.clone() }
+    }
+
     /// For a readiness check.
     pub fn health(&self) -> Health {
         self.shared.health.clone()
@@ -193,6 +202,7 @@ impl Coordinator {
 
     pub(crate) async fn create(&self, plan: Plan) -> Result<Record> {
         let mut change = self.first_change(plan)?;
+        change.record.author = Author::of(self.user.as_ref(), "transaction.start");
         if matches!(change.record.next(), Next::Call(_))
             && let Some(slot) = self.free_slot()
         {
@@ -242,7 +252,8 @@ impl Coordinator {
     /// Decides that a held transaction commits. The first verdict stands: a repeat changes nothing, and the opposite
     /// is an [`Error::Conflict`](evenkeel_store::Error::Conflict).
     pub async fn confirm(&self, id: &str) -> Result<Transaction> {
-        let record = self.load(id).await?;
+        let mut record = self.load(id).await?;
+        record.author = Author::of(self.user.as_ref(), "transaction.confirm");
         if record.plan.mode == Mode::Xa && record.progress.phase == Phase::Held {
             // Another confirmation may have committed the branches meanwhile.
             if let Err(error) = self.expect_prepared(&record).await
@@ -256,8 +267,10 @@ impl Coordinator {
 
     /// Decides that a transaction aborts, unless it is already decided that it commits.
     pub async fn cancel(&self, id: &str) -> Result<Transaction> {
+        let mut record = self.load(id).await?;
+        record.author = Author::of(self.user.as_ref(), "transaction.cancel");
         let cancelled = Event::Cancelled("the caller cancelled it");
-        self.amend(self.load(id).await?, cancelled, Change::handing_over).await.map(Into::into)
+        self.amend(record, cancelled, Change::handing_over).await.map(Into::into)
     }
 
     /// A transaction as it stands.
@@ -322,7 +335,9 @@ impl Coordinator {
         change: fn(Record) -> Change,
     ) -> Result<Record> {
         let plan = record.plan.clone();
+        let author = record.author.take();
         while record.apply(event.clone())? {
+            record.author.clone_from(&author);
             match self.save(change(record)).await? {
                 Some(saved) => return Ok(saved),
                 None => record = self.load(&plan.id).await?,

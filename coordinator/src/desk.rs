@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use evenkeel_ops::{Act, Role, User, remark};
-use evenkeel_store::{Database, Error, Result, Value, sql};
+use evenkeel_store::{Database, Error, Result, Seen, Value, sql};
 use serde::Serialize;
 use serde_json::json;
 
@@ -16,7 +16,10 @@ use crate::{
 
 /// The transactions in a database.
 #[derive(Clone, Debug)]
-pub struct Transactions(Database);
+pub struct Transactions {
+    database: Database,
+    seen: Option<Seen>,
+}
 
 /// How many have not ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -34,18 +37,25 @@ impl Transactions {
 
     /// Those in this database.
     pub fn new(database: impl Into<Database>) -> Self {
-        Self(database.into())
+        Self { database: database.into(), seen: None }
+    }
+
+    /// Refuses to retry, complete or abort unless the transaction still stands where it was
+    /// [`seen`](Transaction::seen), and to retry all unless exactly those are [`stuck`](Self::stuck) that were seen.
+    #[must_use]
+    pub fn expecting(self, seen: Option<Seen>) -> Self {
+        Self { seen, ..self }
     }
 
     /// The one with this id.
     pub async fn get(&self, id: &str) -> Result<Transaction> {
-        Record::load(&mut self.0.session().await?, &[id.into()]).await?.remove(0).map(Into::into)
+        Record::load(&mut self.database.session().await?, &[id.into()]).await?.remove(0).map(Into::into)
     }
 
     /// Those with these ids, in order. An id that names none is left out.
     pub async fn get_many(&self, ids: &[String]) -> Result<Vec<Transaction>> {
         check_page(ids.len())?;
-        let records = Record::load(&mut self.0.session().await?, ids).await?.into_iter();
+        let records = Record::load(&mut self.database.session().await?, ids).await?.into_iter();
         records.filter(|it| !matches!(it, Err(Error::Missing(_)))).map(|it| it.map(Into::into)).collect()
     }
 
@@ -79,7 +89,7 @@ impl Transactions {
              WHERE id IN (SELECT id FROM (SELECT id FROM ({pages}) pages {order}) newest) {order}"
         ));
         let rows = before.into_iter().fold(select, |select, id| select.bind(id));
-        let rows = rows.rows(&mut self.0.session().await?).await?;
+        let rows = rows.rows(&mut self.database.session().await?).await?;
         rows.iter().map(|row| Record::read(row).map(Into::into)).collect()
     }
 
@@ -87,7 +97,7 @@ impl Transactions {
     pub async fn counts(&self) -> Result<Counts> {
         let counts = sql("SELECT (SELECT count(*) FROM evenkeel_transactions WHERE status = 'running'),
                                  (SELECT count(*) FROM evenkeel_transactions WHERE status = 'stuck')");
-        let row = counts.row(&mut self.0.session().await?).await?;
+        let row = counts.row(&mut self.database.session().await?).await?;
         Ok(Counts { running: row.get(0)?, stuck: row.get(1)? })
     }
 
@@ -97,29 +107,41 @@ impl Transactions {
         self.step_in(by, "transaction.retry", id, None, Event::Retried(by.name())).await
     }
 
+    /// The fingerprint of all that are stuck.
+    pub async fn stuck(&self) -> Result<Seen> {
+        Ok(fingerprint(&self.stuck_rows().await?))
+    }
+
+    /// The id and the stamp of each that is stuck.
+    async fn stuck_rows(&self) -> Result<Vec<(String, i64)>> {
+        let stuck = sql("SELECT id, stamp FROM evenkeel_transactions WHERE status = 'stuck'");
+        let rows = stuck.rows(&mut self.database.session().await?).await?;
+        rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
+    }
+
     /// Retries all that are stuck now, as after a participant's outage, and counts them.
     pub async fn retry_all(&self, by: &User) -> Result<u64> {
+        let stuck = self.stuck_rows().await?;
+        fingerprint(&stuck).check(self.seen, "the set of stuck transactions")?;
         let retry = async {
-            let mut session = self.0.session().await?;
-            let (began, mut count) = (evenkeel_store::now(&mut session).await?, 0);
-            loop {
-                // One that gets stuck again meanwhile has been written since.
-                let stuck = sql(format!(
-                    "SELECT {COLUMNS} FROM evenkeel_transactions WHERE status = 'stuck' AND updated_at <= $1 LIMIT 200"
-                ));
+            let mut count = 0;
+            for page in stuck.chunks(200) {
+                let ids: Vec<_> = page.iter().map(|(id, _)| id.clone()).collect();
                 let mut changes = Vec::new();
-                for row in stuck.bind(began).rows(&mut session).await? {
-                    let mut record = Record::read(&row)?;
-                    record.apply(Event::Retried(by.name()))?;
-                    changes.push(Change::handing_over(record));
+                for (record, (_, stamp)) in Record::load_on(&self.database, &ids).await?.into_iter().zip(page)
+                {
+                    let mut record = record?;
+                    // One that has been written since is no longer the one that was seen.
+                    if record.stamp == *stamp {
+                        record.apply(Event::Retried(by.name()))?;
+                        changes.push(Change::handing_over(record));
+                    }
                 }
-                if changes.is_empty() {
-                    return Ok(count);
-                }
-                count += journal::commit(&self.0, changes).await?.iter().flatten().count() as u64;
+                count += journal::commit(&self.database, changes).await?.iter().flatten().count() as u64;
             }
+            Ok(count)
         };
-        Act::new(by, "transaction.retry", "transactions").around(&self.0, retry).await
+        Act::new(by, "transaction.retry", "transactions").around(&self.database, retry).await
     }
 
     /// Records that the stuck call's work was done by hand, so that the transaction goes on without it.
@@ -149,16 +171,17 @@ impl Transactions {
     ) -> Result<Transaction> {
         let state =
             |record: &Record| json!({ "status": record.progress.status(), "phase": record.progress.phase });
-        let mut session = self.0.session().await?;
+        let mut session = self.database.session().await?;
         loop {
             let mut record = Record::load(&mut session, &[id.into()]).await?.remove(0)?;
+            record.seen().check(self.seen, "the transaction")?;
             let act = Act::new(by, action, format!("transaction {id}")).reason(reason).before(state(&record));
             if !record.apply(event.clone())? {
                 return Ok(record.into());
             }
             let mut tx = session.begin().await?;
             let changes = [Change::handing_over(record.clone())];
-            if journal::write(&self.0, &mut tx, &changes).await?[0].stamp.is_some() {
+            if journal::write(&self.database, &mut tx, &changes).await?[0].stamp.is_some() {
                 act.after(state(&record)).record(&mut tx).await?;
                 return tx.commit().await.map(|()| record.into());
             }
@@ -174,8 +197,12 @@ impl Transactions {
                         LIMIT 1000");
         let remove = sql("DELETE FROM evenkeel_transactions WHERE updated_at < {now + $1} AND id = ANY($2)");
         let term = Value::ago(retention);
-        self.0.sweep::<String>(find.bind(term.clone()).bind(coordinator), remove.bind(term)).await
+        self.database.sweep::<String>(find.bind(term.clone()).bind(coordinator), remove.bind(term)).await
     }
+}
+
+fn fingerprint(rows: &[(String, i64)]) -> Seen {
+    rows.iter().map(|(id, stamp)| Seen::of(&format!("{id} {stamp}"))).sum()
 }
 
 fn check_page(size: usize) -> Result<()> {

@@ -2,7 +2,7 @@
 //!
 //! A write names the stamp of the row that it was made from, and is dropped if the row has another by now. That alone
 //! keeps instances, callers and people from contradicting each other; a claim on the due work only saves effort.
-//! What follows from a write (its due work, messages and alert) commits with it.
+//! What follows from a write (its due work, messages, alert and entry in the audit log) commits with it.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -14,7 +14,7 @@ use evenkeel_outbox::Outbox;
 use evenkeel_store::{Cause, Database, Dialect, Executor, Insert, Item, Result, Tx, Value, sql};
 
 use crate::{
-    Status,
+    Status, audit,
     machine::Next,
     plan::Publication,
     record::{Record, queue},
@@ -114,6 +114,7 @@ async fn attempt(database: &Database, changes: &[Change], is_hasty: bool) -> Res
 fn conclude(changes: Vec<Change>, written: Vec<Written>) -> Vec<Option<Record>> {
     let conclude = |(Change { mut record, due, .. }, Written { stamp, item })| {
         (record.stamp, record.stored_phase) = (stamp?, record.progress.phase);
+        record.author = None;
         if let (Due::Claim(slot), Some(item)) = (due, item) {
             slot.fill(item, Some(record.clone()));
         }
@@ -134,7 +135,9 @@ pub(crate) async fn write(database: &Database, tx: &mut Tx<'_>, changes: &[Chang
         stamps.iter().map(|stamp| Written { stamp: stored.get(stamp).copied(), item: None }).collect();
     schedule(tx, changes, &mut written).await?;
     let records = changes.iter().zip(&written).filter(|(_, it)| it.stamp.is_some());
-    announce(database, tx, records.map(|(change, _)| &change.record).collect()).await?;
+    let records: Vec<_> = records.map(|(change, _)| &change.record).collect();
+    audit::record(tx, &records).await?;
+    announce(database, tx, records).await?;
     Ok(written)
 }
 

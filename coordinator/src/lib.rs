@@ -40,6 +40,7 @@
 //! # }
 //! ```
 
+mod audit;
 mod branch;
 mod coordinator;
 mod desk;
@@ -60,7 +61,7 @@ mod xa;
 pub use branch::{Branch, Failure, Mode, Op, Outcome};
 pub use coordinator::Coordinator;
 pub use desk::{Counts, Transactions};
-pub use evenkeel_store::{Database, Error, Health, Result, RetryPolicy};
+pub use evenkeel_store::{Database, Error, Health, Result, RetryPolicy, Seen};
 pub use guard::{Admission, Guard};
 pub use machine::{Phase, Status};
 pub use modes::{HeldMessage, Reservation, Saga, Step, Tcc, Xa};

@@ -6,11 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_store::{Database, Dialect, Error, Executor, Queue, Result, Row, Value, quoted, sql};
+use evenkeel_store::{Database, Dialect, Error, Executor, Queue, Result, Row, Seen, Value, quoted, sql};
 use jiff::Timestamp;
 
 use crate::{
     Phase, Plan,
+    audit::Author,
     machine::{Event, Next, Progress},
 };
 
@@ -25,6 +26,8 @@ pub(crate) struct Record {
     pub stamp: i64,
     pub stored_phase: Phase,
     pub created_at: Timestamp,
+    /// The user who asks for its next write, if one does.
+    pub author: Option<Author>,
     /// Its age by the database's clock, and when that was. So instances agree on a timeout, whatever their clocks.
     aged: (Duration, Instant),
 }
@@ -39,6 +42,7 @@ impl Record {
             progress,
             stamp: fastrand::i64(..),
             created_at: Timestamp::now(),
+            author: None,
             aged: (Duration::ZERO, Instant::now()),
         }
     }
@@ -54,6 +58,7 @@ impl Record {
             progress,
             stamp: row.get(4)?,
             created_at,
+            author: None,
             aged: (age, Instant::now()),
         })
     }
@@ -85,6 +90,12 @@ impl Record {
 
     pub(crate) fn id(&self) -> &String {
         &self.plan.id
+    }
+
+    /// A failed attempt leaves this as it is, or nobody could abort a transaction whose call is being repeated.
+    pub(crate) fn seen(&self) -> Seen {
+        let Progress { phase, step, .. } = &self.progress;
+        Seen::of(&format!("{} {} {phase} {step}", self.id(), self.progress.status()))
     }
 
     pub(crate) fn age(&self) -> Duration {

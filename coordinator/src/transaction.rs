@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use evenkeel_store::Seen;
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -32,6 +33,8 @@ pub struct Transaction {
     pub error: Option<String>,
     /// When it started.
     pub created_at: Timestamp,
+    /// The fingerprint of where it stands, for [`Transactions::expecting`](crate::Transactions::expecting).
+    pub seen: Seen,
     /// Its steps, then the topics that it publishes to.
     pub steps: Vec<StepView>,
     /// What has happened, oldest first.
@@ -74,7 +77,9 @@ pub struct Moment {
 }
 
 impl From<Record> for Transaction {
-    fn from(Record { plan, coordinator, progress, created_at, .. }: Record) -> Self {
+    fn from(record: Record) -> Self {
+        let seen = record.seen();
+        let Record { plan, coordinator, progress, created_at, .. } = record;
         let shown = |target: &String| target.split('?').next().unwrap_or_default().to_owned();
         let step = |Calls { targets, payload }: &Calls| StepView {
             targets: targets.iter().map(|(op, target)| (*op, shown(target))).collect(),
@@ -105,6 +110,7 @@ impl From<Record> for Transaction {
             error: progress.error().map(Into::into),
             reason: progress.reason,
             created_at,
+            seen,
             steps: plan.steps.iter().map(step).chain(plan.publish.iter().map(publication)).collect(),
             timeline: progress.timeline.0.into_iter().map(moment).collect(),
         }

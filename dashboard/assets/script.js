@@ -1,4 +1,4 @@
-// Conveniences only: every page works without this file.
+// Every page works without this file.
 "use strict";
 
 const all = (selector) => [...document.querySelectorAll(selector)];
@@ -14,6 +14,30 @@ document.addEventListener("formdata", ({ target, formData }) => {
   if (target.method === "get") {
     [...formData].filter(([, value]) => value === "").forEach(([name]) => formData.delete(name));
   }
+});
+
+// A link that is there to be copied shows its whole address, which only the browser knows for sure.
+all("a[data-address]").forEach((link) => (link.textContent = link.href));
+
+// The second half of a double click, or of a key's bounce, must not send a form that the first half has just brought up
+// or has sent. The style sheet does the same for the pointer on a new page, and needs no script for it.
+const SETTLE_MS = 600;
+let lastChange = performance.now();
+const unsettle = () => (lastChange = performance.now());
+window.addEventListener("pageshow", ({ persisted }) => persisted && unsettle());
+// Someone who types into a form has seen it.
+document.addEventListener("input", () => (lastChange = -Infinity));
+document.addEventListener("click", (event) => {
+  if (event.target.closest("summary")) unsettle();
+  if (event.detail > 1 && event.target.closest("[data-acts] button")) event.preventDefault();
+});
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && event.repeat && !event.target.matches("textarea")) event.preventDefault();
+});
+document.addEventListener("submit", (event) => {
+  if (!event.target.matches("[data-acts]")) return;
+  if (performance.now() - lastChange < SETTLE_MS) event.preventDefault();
+  unsettle();
 });
 
 document.addEventListener("toggle", ({ target }) => {

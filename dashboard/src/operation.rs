@@ -9,7 +9,7 @@ use axum::{
 };
 use evenkeel_ops::{Role, User};
 use evenkeel_reconciler::Desk;
-use evenkeel_store::{Error, Result};
+use evenkeel_store::{Error, Result, Seen};
 use futures_util::{FutureExt, future::BoxFuture};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
@@ -141,6 +141,16 @@ impl Operation {
         Ok(Call { dashboard: dashboard.clone(), user, input: param::check(&self.params, given)?, body: None })
     }
 
+    /// Refuses a form that does not say what its page showed, though it could. Naming messages one by one says it too.
+    pub(crate) fn check_form(&self, call: &Call) -> Result<()> {
+        let takes = |name| self.params.iter().any(|param| param.name == name);
+        let names_each = takes("ids") && !call.input.contains_key("all");
+        if !takes("seen") || call.input.contains_key("seen") || names_each {
+            return Ok(());
+        }
+        Err(Error::Invalid("this form is out of date; try again on this page".into()))
+    }
+
     /// Runs it to its end, even if the caller goes away, and masks its result.
     pub(crate) async fn run(&self, mut call: Call) -> Result<Value> {
         let (turns, mask) = (call.dashboard.turns.clone(), call.dashboard.mask.clone());
@@ -177,6 +187,11 @@ impl Call {
 
     pub(crate) fn text(&self, name: &str) -> Option<&str> {
         self.input.get(name)?.as_str()
+    }
+
+    /// What the caller saw of the subject, if they said.
+    pub(crate) fn seen(&self) -> Result<Option<Seen>> {
+        self.text("seen").map(str::parse).transpose()
     }
 
     /// The parameters, as a filter with fields of their names.

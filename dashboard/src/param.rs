@@ -59,6 +59,14 @@ pub(crate) fn one_of(
     param(name, about, Kind::OneOf(choices.into_iter().map(|choice| choice.to_string()).collect()))
 }
 
+/// For a change whose subject may have changed since it was shown. A page's form must send it.
+pub(crate) fn seen() -> Param {
+    text(
+        "seen",
+        "The `seen` of the listing that this was decided on. Refuses if the subject has changed since",
+    )
+}
+
 pub(crate) fn paging() -> [Param; 2] {
     [
         integer("before", "The `next` of the previous page"),

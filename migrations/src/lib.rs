@@ -42,6 +42,7 @@ pub const MIGRATIONS: &[Migration] = &[
     GUARD,
     adding!(6, "0006_coordination"),
     adding!(7, "0007_shards"),
+    adding!(8, "0008_invitations"),
 ];
 
 /// The one table that another database needs for compensations to run their SQL on it. It is safe to repeat.
@@ -87,6 +88,9 @@ pub const GRANTS: &[(&str, &[&str])] = &[
     ("SELECT, INSERT, UPDATE", &["evenkeel_shard", "evenkeel_bids"]),
     ("SELECT, INSERT, UPDATE, DELETE", &["evenkeel_buckets", "evenkeel_gates"]),
     ("SELECT, UPDATE", &["evenkeel_heartbeat"]),
+    ("SELECT, INSERT, UPDATE, DELETE", &["evenkeel_invitations"]),
+    ("SELECT, INSERT, DELETE", &["evenkeel_sponsors"]),
+    ("SELECT, INSERT", &["evenkeel_former_approvers"]),
 ];
 
 /// What it needs besides on PostgreSQL, where retention empties whole partitions.

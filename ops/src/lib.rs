@@ -16,6 +16,7 @@
 mod alert;
 mod audit;
 mod instances;
+mod invitations;
 mod password;
 mod sign_in;
 pub mod template;
@@ -28,6 +29,7 @@ mod webhook;
 pub use alert::{Alert, AlertKind, RaisedAlert};
 pub use audit::{Act, AuditEntry, AuditFilter, AuditLog};
 pub use instances::{Instance, Service};
+pub use invitations::Invitation;
 pub use text::{clipped, remark};
 pub use tokens::secret;
 pub use user::{Role, User};

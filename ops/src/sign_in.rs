@@ -87,7 +87,13 @@ impl Users {
 
     /// Ends a session.
     pub async fn sign_out(&self, session: &str) -> Result<()> {
-        spend(&mut self.database.session().await?, Purpose::Session, session).await.map(drop)
+        let Some(user) = self.by_session(session).await? else { return Ok(()) };
+        let mut connection = self.database.session().await?;
+        let mut tx = connection.begin().await?;
+        if spend(&mut tx, Purpose::Session, session).await? {
+            act(&user, "user.sign_out", user.name()).record(&mut tx).await?;
+        }
+        tx.commit().await
     }
 
     /// While there is no user, the secret of a link that creates the first admin, within an hour.
@@ -113,7 +119,6 @@ impl Users {
         if !spend(&mut tx, Purpose::Setup, link).await? || any_user(&mut tx).await? {
             return Err(spent_link());
         }
-        sql("DELETE FROM evenkeel_tokens WHERE purpose = $1").bind(Purpose::Setup).execute(&mut tx).await?;
         insert(&mut tx, &user, &user, Some(hash)).await?;
         let token = start_session(&mut tx, &user, term).await?;
         tx.commit().await?;
@@ -125,8 +130,8 @@ async fn any_user(on: &mut impl Executor) -> Result<bool> {
     Ok(sql("SELECT 1 FROM evenkeel_users LIMIT 1").optional(on).await?.is_some())
 }
 
-async fn start_session(on: &mut impl Executor, user: &User, term: Duration) -> Result<String> {
-    act(user, "user.sign_in", user).record(on).await?;
+pub(crate) async fn start_session(on: &mut impl Executor, user: &User, term: Duration) -> Result<String> {
+    act(user, "user.sign_in", user.name()).record(on).await?;
     issue(on, Purpose::Session, Some(user.name()), Some(term)).await
 }
 
@@ -136,6 +141,6 @@ async fn spend(on: &mut impl Executor, purpose: Purpose, token: &str) -> Result<
     Ok(remove.bind(digest(token)).bind(purpose).execute(on).await? == 1)
 }
 
-fn spent_link() -> Error {
+pub(crate) fn spent_link() -> Error {
     Error::Denied("this link has been used or has expired".into())
 }

@@ -11,7 +11,8 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     User, Users,
-    users::{act, lock, oneself_or_admin},
+    user::Proof,
+    users::{act, lock, oneself_or_admin, oneself_or_shell},
 };
 
 named! {
@@ -33,6 +34,11 @@ pub fn secret() -> Result<String> {
     Ok(hex::encode(bytes))
 }
 
+/// The prefix lets a scanner recognise one that has leaked.
+pub(crate) fn new_secret() -> Result<String> {
+    Ok(format!("ek_{}", secret()?))
+}
+
 pub(crate) fn digest(text: &str) -> String {
     hex::encode(Sha256::digest(text))
 }
@@ -44,32 +50,42 @@ pub(crate) async fn issue(
     term: Option<Duration>,
 ) -> Result<String> {
     sql("DELETE FROM evenkeel_tokens WHERE expires_at <= {now}").execute(on).await?;
-    // The prefix lets a scanner recognise one that has leaked.
-    let token = format!("ek_{}", secret()?);
+    let token = new_secret()?;
     let add = sql("INSERT INTO evenkeel_tokens (digest, purpose, user_name, created_at, expires_at)
                    VALUES ($1, $2, $3, {now}, {now + $4})");
     add.bind(digest(&token)).bind(purpose).bind(user).bind(term).execute(on).await?;
     Ok(token)
 }
 
+/// Asks again, under the user's lock, whether the session or token of a request is still good. A request that was let in
+/// just before its account changed hands could otherwise leave the former holder a way back.
+pub(crate) async fn expect_signed_in(on: &mut impl Executor, by: &User) -> Result<()> {
+    let Proof::Token(digest) = &by.proof else { return Ok(()) };
+    let same = sql("SELECT 1 FROM evenkeel_tokens t JOIN evenkeel_users u ON u.name = t.user_name
+                    WHERE digest = $1 AND role = $2");
+    let found = same.bind(digest).bind(by.role()).optional(on).await?;
+    found.map(drop).ok_or_else(|| Error::Denied("your account has just been changed; sign in again".into()))
+}
+
 impl Users {
-    /// A new API token for a user. It cannot be shown again.
+    /// A new API token for oneself or, as the [shell](User::shell), for anyone. It cannot be shown again.
     pub async fn new_token(&self, by: &User, name: &str) -> Result<String> {
         self.grant(by, name, Purpose::Api, None).await
     }
 
-    /// The secret of a link that signs a user in once, within an hour.
+    /// The secret of a link that signs a user in once, within an hour. It takes the same right as a token.
     pub async fn new_link(&self, by: &User, name: &str) -> Result<String> {
         self.grant(by, name, Purpose::Link, Some(LINK_TERM)).await
     }
 
     async fn grant(&self, by: &User, name: &str, purpose: Purpose, term: Option<Duration>) -> Result<String> {
-        oneself_or_admin(by, name)?;
+        oneself_or_shell(by, name)?;
         let mut session = self.database.session().await?;
         let mut tx = session.begin().await?;
         let user = lock(&mut tx, name).await?;
+        expect_signed_in(&mut tx, by).await?;
         let token = issue(&mut tx, purpose, Some(user.name()), term).await?;
-        act(by, "user.token", &user).after(json!({ "purpose": purpose })).record(&mut tx).await?;
+        act(by, "user.token", user.name()).after(json!({ "purpose": purpose })).record(&mut tx).await?;
         tx.commit().await?;
         Ok(token)
     }
@@ -80,9 +96,10 @@ impl Users {
         let mut session = self.database.session().await?;
         let mut tx = session.begin().await?;
         let user = lock(&mut tx, name).await?;
+        self.as_seen(&mut tx, user.name()).await?;
         let remove = sql("DELETE FROM evenkeel_tokens WHERE user_name = $1 AND purpose = $2");
         let revoked = remove.bind(user.name()).bind(Purpose::Api).execute(&mut tx).await?;
-        act(by, "user.revoke", &user).before(json!({ "tokens": revoked })).record(&mut tx).await?;
+        act(by, "user.revoke", user.name()).before(json!({ "tokens": revoked })).record(&mut tx).await?;
         tx.commit().await?;
         Ok(revoked)
     }
@@ -115,7 +132,8 @@ impl Users {
         let owners = owners.bind(Value::list(BTreeSet::from_iter(&digests))).bind(purpose);
         let mut found = BTreeMap::<String, _>::new();
         for row in owners.rows(&mut self.database.session().await?).await? {
-            found.insert(row.get(0)?, User::new(&row.get::<String>(1)?, row.get(2)?)?);
+            let user = User::new(&row.get::<String>(1)?, row.get(2)?)?;
+            found.insert(row.get(0)?, user.proven_by(Proof::Token(row.get(0)?)));
         }
         Ok(digests.iter().map(|digest| found.get(digest).cloned()).collect())
     }

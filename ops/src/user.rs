@@ -18,10 +18,29 @@ named! {
 }
 
 /// Someone whose identity has been established.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Eq, Serialize)]
 pub struct User {
     name: String,
     role: Role,
+    #[serde(skip)]
+    pub(crate) proof: Proof,
+}
+
+/// How a user's identity was established.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Proof {
+    /// The program vouches for them.
+    Vouched,
+    /// They have the session or API token with this digest.
+    Token(String),
+    /// They have the database's URL, which is the root of all trust.
+    Database,
+}
+
+impl PartialEq for User {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name && self.role == other.role
+    }
 }
 
 /// No user's name has a colon, so nobody can pass for the shell, or the shell for them.
@@ -31,13 +50,28 @@ impl User {
     /// A user whom your own login vouches for. The name is what keeps people apart when approvals are counted, so
     /// give each person one, and always the same. Letter case does not count.
     pub fn new(name: &str, role: Role) -> Result<Self> {
-        Ok(Self { name: Self::spelled(name)?, role })
+        Ok(Self { name: Self::spelled(name)?, role, proof: Proof::Vouched })
     }
 
     /// Whoever runs a command with the database's own password. They may do everything but decide about money.
     pub fn shell() -> Self {
         let login = std::env::var("SUDO_USER").ok().or_else(|| whoami::username().ok());
-        Self { name: format!("{SHELL}{:.100}", login.as_deref().unwrap_or("unknown")), role: Role::Admin }
+        let name = format!("{SHELL}{:.100}", login.as_deref().unwrap_or("unknown"));
+        Self { name, role: Role::Admin, proof: Proof::Database }
+    }
+
+    /// This user with the rights of the [shell](Self::shell), for a command that the audit log should put their name to.
+    #[must_use]
+    pub fn at_shell(self) -> Self {
+        Self { name: self.name, ..Self::shell() }
+    }
+
+    pub(crate) fn proven_by(self, proof: Proof) -> Self {
+        Self { proof, ..self }
+    }
+
+    pub(crate) fn has_database(&self) -> bool {
+        self.proof == Proof::Database
     }
 
     /// The name, in lower case.

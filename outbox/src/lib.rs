@@ -47,8 +47,8 @@ pub mod wire;
 
 pub use enqueue::{Outbox, Parameter, Statement};
 pub use evenkeel_store::{
-    Database, Dialect, Error, Health, InTransaction, Record, Result, RetryPolicy,
-    held::{Fault, Next},
+    Database, Dialect, Error, Health, InTransaction, Record, Result, RetryPolicy, Seen,
+    held::{Decision, Fault, Next},
 };
 pub use filter::Filter;
 #[cfg(feature = "kafka")]

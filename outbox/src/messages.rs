@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use evenkeel_store::{
-    Database, Executor, Records, Result,
+    Database, Executor, Records, Result, Seen,
     held::{self, Decision, Selection, Side},
     sql,
 };
@@ -38,12 +38,20 @@ pub struct Backlog {
 #[derive(Clone, Debug)]
 pub struct Messages {
     pub(crate) database: Database,
+    pub(crate) seen: Option<Seen>,
 }
 
 impl Messages {
     /// Those in this database.
     pub fn new(database: impl Into<Database>) -> Self {
-        Self { database: database.into() }
+        Self { database: database.into(), seen: None }
+    }
+
+    /// Refuses to retry, discard or replay unless the messages are exactly those that were `seen`, in a group of
+    /// [`failures`](Self::failures) or a [`preview`](Self::preview).
+    #[must_use]
+    pub fn expecting(self, seen: Option<Seen>) -> Self {
+        Self { seen, ..self }
     }
 
     /// The message with this id, until retention removes it.
@@ -156,9 +164,6 @@ impl Messages {
 
     /// Gives up the matching failed, held and scheduled messages, and counts them. Those behind them go on.
     pub async fn discard(&self, filter: &Filter) -> Result<u64> {
-        if filter.status.is_none_or(|status| status == Status::Scheduled) {
-            self.set_scheduled_aside(filter).await?;
-        }
         self.decide(filter, Decision::Discard).await
     }
 
@@ -167,9 +172,22 @@ impl Messages {
         Ok(self.discard(&Filter { status: Some(Status::Scheduled), ..Filter::id(id) }).await? > 0)
     }
 
+    /// The fingerprint of the messages that a retry or a discard would change.
+    pub async fn preview(&self, filter: &Filter, decision: Decision) -> Result<Seen> {
+        let Some(selection) = self.selection(filter, decision).await? else { return Ok(Seen::default()) };
+        selection.preview(&self.database, decision).await
+    }
+
     async fn decide(&self, filter: &Filter, decision: Decision) -> Result<u64> {
-        let Some(selection) = filter.set_aside() else { return Ok(0) };
-        selection.decide(&self.database, decision).await
+        let Some(selection) = self.selection(filter, decision).await? else { return Ok(0) };
+        selection.decide(&self.database, decision, self.seen).await
+    }
+
+    async fn selection<'a>(&self, filter: &'a Filter, decision: Decision) -> Result<Option<Selection<'a>>> {
+        if decision == Decision::Discard && filter.status.is_none_or(|status| status == Status::Scheduled) {
+            self.set_scheduled_aside(filter).await?;
+        }
+        Ok(filter.set_aside())
     }
 
     /// The most frequent errors among the failed messages. A group spans the subscriptions, as a decision does.
@@ -180,7 +198,7 @@ impl Messages {
             match groups.iter_mut().find(|same| same.error == group.error) {
                 Some(same) => {
                     same.owner = format!("{}, {}", same.owner, group.owner);
-                    (same.count, same.oldest) = (same.count + group.count, same.oldest.min(group.oldest));
+                    same.merge(&group);
                 }
                 None => groups.push(group),
             }

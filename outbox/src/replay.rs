@@ -1,6 +1,6 @@
 //! Copying messages out of the log, page by page: to publish them again, or to cancel them.
 
-use evenkeel_store::{Error, Records, Result, Session, Value, sql};
+use evenkeel_store::{Error, Records, Result, Row, Seen, Session, Value, sql};
 
 use crate::{
     Filter, Messages, Status,
@@ -15,6 +15,8 @@ struct Walk {
     pages: Pages,
     after: i64,
     until: i64,
+    /// Their numbers in order, if they were settled on beforehand.
+    chosen: Option<Vec<i64>>,
 }
 
 impl Walk {
@@ -22,7 +24,33 @@ impl Walk {
         let until = sql("SELECT max(seq) FROM evenkeel_outbox").row(session).await?.get::<Option<i64>>(0)?;
         let filter = Filter { status: Some(status), ..filter.clone() };
         let after = filter.lowest_seq(session).await? - 1;
-        Ok(Self { filter, pages: Pages::new(log::source(session).await?), after, until: until.unwrap_or(0) })
+        let pages = Pages::new(log::source(session).await?);
+        Ok(Self { filter, pages, after, until: until.unwrap_or(0), chosen: None })
+    }
+
+    async fn published(filter: &Filter, session: &mut Session) -> Result<Self> {
+        if filter.status.is_some_and(|status| status != Status::Published) {
+            return Err(Error::Invalid(
+                "only published messages can be replayed; retry the failed ones".into(),
+            ));
+        }
+        Self::new(filter, Status::Published, session).await
+    }
+
+    /// Settles on the messages that match now, and gives their fingerprint.
+    async fn choose(&mut self, session: &mut Session) -> Result<Seen> {
+        let chosen = self.chosen.insert(Vec::new());
+        let mut seen = Seen::default();
+        let add = |row: Row| {
+            let seq = row.get(0)?;
+            chosen.push(seq);
+            seen += Seen::of(&format!("{seq} {}", row.get::<String>(1)?));
+            Ok(())
+        };
+        if let Some(select) = self.filter.in_log("seq, id", evenkeel_store::Executor::dialect(session)) {
+            select.push("ORDER BY seq").for_each(session, add).await?;
+        }
+        Ok(seen)
     }
 
     async fn next(&mut self, session: &mut Session) -> Result<Option<Records>> {
@@ -30,8 +58,14 @@ impl Walk {
         let dialect = evenkeel_store::Executor::dialect(session);
         let Some(select) = self.filter.in_log("seq", dialect) else { return Ok(None) };
         let select = select.and("seq > ?", Some(self.after)).and("seq <= ?", Some(self.until));
-        let seqs: Vec<i64> =
-            select.push(&format!("ORDER BY seq LIMIT {}", page.room())).column(session).await?;
+        let seqs: Vec<i64> = match &self.chosen {
+            Some(all) => all[all.partition_point(|seq| *seq <= self.after)..]
+                .iter()
+                .take(page.room())
+                .copied()
+                .collect(),
+            None => select.push(&format!("ORDER BY seq LIMIT {}", page.room())).column(session).await?,
+        };
         let Some(&last) = seqs.last() else { return Ok(None) };
         let columns = log::columns(dialect);
         let rows = sql(format!("SELECT {columns} FROM evenkeel_outbox WHERE seq = ANY($1) ORDER BY seq"));
@@ -44,13 +78,11 @@ impl Messages {
     /// Publishes the matching published messages again, in their order and with their ids, and counts them.
     /// A consumer that has handled one skips it.
     pub async fn replay(&self, filter: &Filter) -> Result<u64> {
-        if filter.status.is_some_and(|status| status != Status::Published) {
-            return Err(Error::Invalid(
-                "only published messages can be replayed; retry the failed ones".into(),
-            ));
-        }
         let mut session = self.database.session().await?;
-        let mut walk = Walk::new(filter, Status::Published, &mut session).await?;
+        let mut walk = Walk::published(filter, &mut session).await?;
+        if self.seen.is_some() {
+            walk.choose(&mut session).await?.check(self.seen, "the set of messages")?;
+        }
         let mut replayed = 0;
         while let Some(page) = walk.next(&mut session).await? {
             // The time stays, so that a consumer can tell a message that is older than its inbox.
@@ -61,6 +93,12 @@ impl Messages {
                 .await?;
         }
         Ok(replayed)
+    }
+
+    /// The fingerprint of the messages that a replay would publish again.
+    pub async fn preview_replay(&self, filter: &Filter) -> Result<Seen> {
+        let mut session = self.database.session().await?;
+        Walk::published(filter, &mut session).await?.choose(&mut session).await
     }
 
     /// Does for the matching scheduled messages what the relay does on reading them, so that they can be discarded.

@@ -111,7 +111,7 @@ pub(crate) enum Event<'a> {
 pub(crate) struct Progress {
     pub phase: Phase,
     /// The step whose turn it is. While aborting, the number of steps that are left to undo.
-    step: usize,
+    pub step: usize,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     trouble: Option<Trouble>,
     /// Why it aborts.

@@ -1,16 +1,19 @@
 //! The outbox and the dead letters.
 
 use evenkeel_consumer::{DeadLetterFilter, DeadLetters, Progress, State};
-use evenkeel_ops::{Act, Role};
-use evenkeel_outbox::{Filter, Messages};
+use evenkeel_ops::Role;
+use evenkeel_outbox::{Decision, Filter, Messages};
 use evenkeel_store::{Error, Result, held::Group, quoted};
 use serde_json::{Value, json};
 
-use super::masked_errors as masked;
+use super::{
+    decisions::{Change, decide},
+    masked_errors as masked,
+};
 use crate::{
     Dashboard,
     operation::{Call, Operation},
-    param::{Param, boolean, one_of, paging, text, time},
+    param::{Param, boolean, one_of, paging, seen, text, time},
     shards::shard,
 };
 
@@ -45,11 +48,13 @@ pub(super) fn operations() -> Vec<Operation> {
         let chosen = [
             text("ids", "The messages to change").many(),
             boolean("all", "Changes all that match, in place of `ids`"),
+            boolean("dry_run", "Changes nothing, and gives the `count` and the `seen` of those that match"),
+            seen(),
             text("reason", "Why, for the audit log"),
         ];
         operation
             .takes(chosen)
-            .returns("Count")
+            .returns("Changed")
             .says(|changed| format!("Messages changed: {}.", changed["count"]))
     };
     let post =
@@ -74,15 +79,15 @@ pub(super) fn operations() -> Vec<Operation> {
         post(
             "/messages/retry",
             "Has the relay try failed messages now",
-            (|call| decide(call, "messages.retry")) as fn(_) -> _,
+            (|call| decide(call, Change::Outbox(Decision::Retry))) as fn(_) -> _,
         ),
         post(
             "/messages/discard",
             "Gives up failed messages, or by id or status, held and scheduled ones",
-            |call| decide(call, "messages.discard"),
+            |call| decide(call, Change::Outbox(Decision::Discard)),
         ),
         post("/messages/replay", "Publishes messages again, with their ids", |call| {
-            decide(call, "messages.replay")
+            decide(call, Change::Replay)
         }),
         Operation::get("/failures", "The most frequent errors of the relay and of the consumers", failures)
             .returns("Failures"),
@@ -93,15 +98,15 @@ pub(super) fn operations() -> Vec<Operation> {
         post_letters(
             "/dead-letters/retry",
             "Has them handled now",
-            (|call| decide(call, "dead_letters.retry")) as fn(_) -> _,
+            (|call| decide(call, Change::DeadLetters(Decision::Retry))) as fn(_) -> _,
         ),
         post_letters("/dead-letters/discard", "Gives them up, so that those behind them go on", |call| {
-            decide(call, "dead_letters.discard")
+            decide(call, Change::DeadLetters(Decision::Discard))
         }),
     ]
 }
 
-async fn filter(call: &Call, id: Option<String>) -> Result<Filter> {
+pub(super) async fn filter(call: &Call, id: Option<String>) -> Result<Filter> {
     let (topic, key, error, status) = (
         call.get("topic")?,
         call.get("key")?,
@@ -111,7 +116,7 @@ async fn filter(call: &Call, id: Option<String>) -> Result<Filter> {
     Ok(Filter { status, id, topic, key, error, since: call.get("since")?, until: call.get("until")? })
 }
 
-async fn letter_filter(call: &Call, id: Option<String>) -> Result<DeadLetterFilter> {
+pub(super) async fn letter_filter(call: &Call, id: Option<String>) -> Result<DeadLetterFilter> {
     let states = match call.text("status").map(str::parse).transpose()? {
         Some(state) => vec![state],
         None if id.is_some() => DeadLetterFilter::WAITING.into(),
@@ -179,9 +184,7 @@ pub(crate) async fn failures(Call { dashboard, .. }: Call) -> Result<Value> {
         let mut all = Vec::<Group>::new();
         for group in answers.into_iter().flat_map(|(_, groups)| groups) {
             match all.iter_mut().find(|known| (&known.owner, &known.error) == (&group.owner, &group.error)) {
-                Some(known) => {
-                    (known.count, known.oldest) = (known.count + group.count, known.oldest.min(group.oldest))
-                }
+                Some(known) => known.merge(&group),
                 None => all.push(group),
             }
         }
@@ -262,82 +265,4 @@ fn show_payload(payload: Option<&[u8]>, call: &Call, journey: &mut Value) {
         }
         _ => {}
     }
-}
-
-/// Each id, or one `None` for all that match. A forgotten parameter must not mean everything.
-fn chosen(call: &Call) -> Result<Vec<Option<String>>> {
-    match (call.get::<Option<Vec<_>>>("ids")?, call.get("all")?) {
-        (_, Some(true)) if call.input.contains_key("ids") => {
-            Err(Error::Invalid("give `ids` or `all`, not both".into()))
-        }
-        (_, Some(true)) => Ok(vec![None]),
-        (Some(ids), _) => Ok(ids),
-        (None, _) => {
-            Err(Error::Invalid("select some messages: give `ids`, or `all` for all that match".into()))
-        }
-    }
-}
-
-/// Makes a change in every place, and adds the counts up. A shard that is down stops no other, and is reported.
-async fn decide(call: Call, action: &'static str) -> Result<Value> {
-    let (mut count, mut failure) = (0, None);
-    for place in call.dashboard.places().await? {
-        let name = place.place_name().to_owned();
-        let changed = match action.starts_with("messages.") {
-            true => decide_messages(call.at(place), action).await,
-            false => decide_letters(call.at(place), action).await,
-        };
-        count += changed.map_err(|error| failure = Some((name, error))).unwrap_or(0);
-    }
-    match failure {
-        Some((name, error)) if count > 0 => {
-            tracing::warn!("{action} failed on the shard {name}: {error}");
-            Err(Error::Conflict(format!(
-                "it failed on the shard {name}; messages changed on the others: {count}"
-            )))
-        }
-        Some((_, error)) => Err(error),
-        None => Ok(json!({ "count": count })),
-    }
-}
-
-async fn decide_messages(call: Call, action: &'static str) -> Result<u64> {
-    let (messages, mut count) = (Messages::new(&call.dashboard.outbox), 0);
-    for id in chosen(&call)? {
-        let mut filter = filter(&call, id).await?;
-        if action == "messages.discard" {
-            filter = filter.failed_by_default();
-        }
-        let change = async {
-            match action {
-                "messages.retry" => messages.retry(&filter).await,
-                "messages.discard" => messages.discard(&filter).await,
-                _ => messages.replay(&filter).await,
-            }
-        };
-        // The audit log is shown too, so it gets the error as it was given.
-        let given = Filter { error: call.get("error")?, ..filter.clone() };
-        let act =
-            Act::on_messages(&call.user, action, filter.id.as_deref(), &given).reason(call.text("reason"));
-        count += act.around(&call.dashboard.database, change).await?;
-    }
-    Ok(count)
-}
-
-async fn decide_letters(call: Call, action: &'static str) -> Result<u64> {
-    let (letters, discard, mut count) =
-        (DeadLetters::new(&call.dashboard.consumers), action == "dead_letters.discard", 0);
-    if discard && call.input.contains_key("ids") && call.text("consumer").is_none() {
-        return Err(Error::Invalid("several consumers may hold one message, so name the `consumer`".into()));
-    }
-    for id in chosen(&call)? {
-        let filter = letter_filter(&call, id).await?;
-        let change =
-            async { if discard { letters.discard(&filter).await } else { letters.retry(&filter).await } };
-        let given = DeadLetterFilter { error: call.get("error")?, ..filter.clone() };
-        let act =
-            Act::on_messages(&call.user, action, filter.id.as_deref(), &given).reason(call.text("reason"));
-        count += act.around(&call.dashboard.database, change).await?;
-    }
-    Ok(count)
 }

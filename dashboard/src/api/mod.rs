@@ -1,5 +1,6 @@
 //! The JSON API. Its tables of operations also serve the pages' forms.
 
+mod decisions;
 mod masked_errors;
 pub(crate) mod messages;
 mod openapi;

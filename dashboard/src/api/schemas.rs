@@ -4,6 +4,7 @@
 
 pub(super) const SCHEMAS: &[(&str, &str)] = &[
     ("Count", "count:integer"),
+    ("Changed", "count:integer seen:string?"),
     ("Sum", "currency:string count:integer amount:decimal"),
     (
         "Status",
@@ -42,7 +43,7 @@ pub(super) const SCHEMAS: &[(&str, &str)] = &[
          created_at:time due_at:time? place:integer",
     ),
     ("Failures", "relay:[Failure] consumers:[Failure]"),
-    ("Failure", "owner:string error:string count:integer oldest:time"),
+    ("Failure", "owner:string error:string count:integer oldest:time seen:string"),
     ("Job", "name:string counts:{integer} open:[Sum] last_run:Run? last_success:time? next_run:time? settings:object?"),
     (
         "Run",
@@ -83,14 +84,20 @@ pub(super) const SCHEMAS: &[(&str, &str)] = &[
     ("Publication", "topic:string key:string? payload:any"),
     (
         "TransactionSummary",
-        "id:string mode:string status:string phase:string coordinator:string reason:string? error:string? created_at:time",
+        "id:string mode:string status:string phase:string coordinator:string reason:string? error:string? created_at:time
+         seen:string",
     ),
     ("Transactions", "items:[TransactionSummary] next:string?"),
     ("Transaction", "+TransactionSummary steps:[{string}] timeline:[Moment]"),
     ("Moment", "at:time what:string times:integer step:integer? op:string? note:string"),
     ("AuditEntry", "id:integer at:time actor:string action:string subject:string reason:string? before:any? after:any?"),
     ("User", "name:string role:string"),
-    ("Account", "+User created_at:time tokens:integer"),
-    ("Token", "name:string token:string"),
+    ("Account", "+User created_at:time tokens:integer sponsor:string? seen:string"),
+    (
+        "Invitation",
+        "+User id:integer present_role:string? invited_by:string confirmed_by:string? needs_code:boolean expires_at:time",
+    ),
+    ("Invited", "+Invitation link:string"),
+    ("Confirmed", "+Invitation code:string"),
     ("Error", "error:string"),
 ];

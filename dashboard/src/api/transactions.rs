@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use evenkeel_coordinator::{HeldMessage, Plan, Saga, Status, Tcc, Transaction, Xa};
+use evenkeel_coordinator::{
+    Coordinator, HeldMessage, Plan, Saga, Status, Tcc, Transaction, Transactions, Xa,
+};
 use evenkeel_ops::Role;
 use evenkeel_store::{Error, Result};
 use serde::de::DeserializeOwned;
@@ -10,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::{
     operation::{Call, Operation},
-    param::{Param, boolean, integer, object, one_of, text},
+    param::{Param, boolean, integer, object, one_of, seen, text},
 };
 
 const LONGEST_WAIT: u64 = 60;
@@ -87,14 +89,14 @@ pub(super) fn operations() -> Vec<Operation> {
             "/transactions/{id}/confirm",
             role,
             "Decides that a held one commits",
-            |call| async move { Ok(json!(call.dashboard.coordinator.confirm(&call.get::<String>("id")?).await?)) },
+            |call| async move { Ok(json!(coordinator(&call).confirm(&call.get::<String>("id")?).await?)) },
         ))
         .batched(),
         on_one(Operation::post(
             "/transactions/{id}/cancel",
             role,
             "Decides, as its caller, that it aborts",
-            |call| async move { Ok(json!(call.dashboard.coordinator.cancel(&call.get::<String>("id")?).await?)) },
+            |call| async move { Ok(json!(coordinator(&call).cancel(&call.get::<String>("id")?).await?)) },
         ))
         .batched(),
         on_one(Operation::post(
@@ -103,14 +105,13 @@ pub(super) fn operations() -> Vec<Operation> {
             "Gives a stuck one its attempts anew",
             |call| async move {
                 Ok(json!(
-                    call.dashboard
-                        .coordinator
-                        .transactions()
+                    desk(&call)?
                         .retry(&call.user, &call.get::<String>("id")?)
                         .await?
                 ))
             },
         ))
+        .takes([seen()])
         .says(|_| "It is being tried again.".into()),
         on_one(Operation::post(
             "/transactions/{id}/complete",
@@ -118,10 +119,11 @@ pub(super) fn operations() -> Vec<Operation> {
             "Records that a stuck call was done by hand",
             |call| async move {
                 let (id, reason) = (call.get::<String>("id")?, call.get::<String>("reason")?);
-                Ok(json!(call.dashboard.coordinator.transactions().complete(&call.user, &id, &reason).await?))
+                Ok(json!(desk(&call)?.complete(&call.user, &id, &reason).await?))
             },
         ))
         .takes(why())
+        .takes([seen()])
         .says(|_| "Recorded. It goes on without that call.".into()),
         on_one(Operation::post(
             "/transactions/{id}/abort",
@@ -129,25 +131,42 @@ pub(super) fn operations() -> Vec<Operation> {
             "Aborts an undecided one, as a person",
             |call| async move {
                 let (id, reason) = (call.get::<String>("id")?, call.get::<String>("reason")?);
-                Ok(json!(call.dashboard.coordinator.transactions().abort(&call.user, &id, &reason).await?))
+                Ok(json!(desk(&call)?.abort(&call.user, &id, &reason).await?))
             },
         ))
         .takes(why())
+        .takes([seen()])
         .says(|_| "Aborted. What it has done is being undone.".into()),
         Operation::post("/stuck-transactions/retry", role, "Retries all that are stuck", retry_all)
-.takes([boolean("all", "Must be true, so that nobody does it by accident").required()])
-.returns("Count")
-        .says(|retried| format!("Transactions retried: {}.", retried["count"])),
+            .takes([
+                boolean("all", "Must be true, so that nobody does it by accident").required(),
+                boolean("dry_run", "Changes nothing, and gives the `count` and the `seen` of those that are stuck"),
+                seen(),
+            ])
+            .returns("Changed")
+            .says(|retried| format!("Transactions retried: {}.", retried["count"])),
     ]
+}
+
+/// The coordinator, with the caller's name for the audit log.
+fn coordinator(call: &Call) -> Coordinator {
+    call.dashboard.coordinator.on_behalf_of(&call.user)
+}
+
+/// The transactions, held to what the caller saw.
+fn desk(call: &Call) -> Result<Transactions> {
+    Ok(call.dashboard.coordinator.transactions().expecting(call.seen()?))
 }
 
 /// Reads the body itself, since a parsed value would pass the payloads' amounts through floats.
 async fn start<T: DeserializeOwned + Into<Plan>>(call: Call) -> Result<Value> {
-    let body =
-        call.body.ok_or_else(|| Error::Invalid("send the whole transaction as the JSON body".into()))?;
+    let body = call
+        .body
+        .as_ref()
+        .ok_or_else(|| Error::Invalid("send the whole transaction as the JSON body".into()))?;
     let plan: Plan =
-        serde_json::from_slice::<T>(&body).map_err(|error| Error::Invalid(error.to_string()))?.into();
-    Ok(json!(call.dashboard.coordinator.start(plan).await?))
+        serde_json::from_slice::<T>(body).map_err(|error| Error::Invalid(error.to_string()))?.into();
+    Ok(json!(coordinator(&call).start(plan).await?))
 }
 
 pub(crate) async fn show(call: Call) -> Result<Value> {
@@ -178,7 +197,11 @@ async fn retry_all(call: Call) -> Result<Value> {
     if !call.get::<bool>("all")? {
         return Err(Error::Invalid("`all` must be true; to retry one, use /transactions/{id}/retry".into()));
     }
-    Ok(json!({ "count": call.dashboard.coordinator.transactions().retry_all(&call.user).await? }))
+    if call.get::<Option<bool>>("dry_run")? == Some(true) {
+        let stuck = desk(&call)?.stuck().await?;
+        return Ok(json!({ "count": stuck.count(), "seen": stuck }));
+    }
+    Ok(json!({ "count": desk(&call)?.retry_all(&call.user).await? }))
 }
 
 async fn statuses(call: Call) -> Result<Value> {

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use evenkeel_ops::Role;
-use evenkeel_store::{Error, Result};
+use evenkeel_store::Result;
 use serde_json::{Value, json};
 
 use crate::{
-    api::people as api,
+    api::people::{self as api, signing_in_here},
     operation::{Call, Operation},
     param::{paging, text},
 };
@@ -19,16 +19,19 @@ pub(super) fn pages() -> Vec<Operation> {
             .takes(paging())
             .shows("audit.html"),
         Operation::get("/users", "Users", api::users).role(Role::Admin).shows("users.html"),
-        Operation::get("/account", "Account", |call| async move { own(&call).map(|()| json!({})) })
-            .shows("account.html"),
+        Operation::get("/invitations", "Invitations", api::invitations)
+            .role(Role::Approver)
+            .shows("invitations.html"),
+        Operation::get(
+            "/account",
+            "Account",
+            |call| async move { signing_in_here(&call).map(|_| json!({})) },
+        )
+        .shows("account.html"),
         // These are not in the API, where a token that leaked could make more of itself.
-        Operation::post("/account/token", Role::Viewer, "Makes an API token", |call| async move {
-            own(&call)?;
-            api::token(call).await
-        })
-        .shows("token.html"),
+        Operation::post("/account/token", Role::Viewer, "Makes an API token", token).shows("token.html"),
         Operation::post("/account/revoke", Role::Viewer, "Ends one's API tokens", |call| async move {
-            own(&call)?;
+            signing_in_here(&call)?;
             api::revoke(call).await
         })
         .says(|it| format!("Tokens revoked: {}.", it["count"])),
@@ -41,17 +44,14 @@ pub(super) fn pages() -> Vec<Operation> {
     ]
 }
 
-/// A user of the service's own login must not get the token of one of ours who has the same name.
-fn own(call: &Call) -> Result<()> {
-    call.dashboard
-        .login
-        .is_none()
-        .then_some(())
-        .ok_or_else(|| Error::Missing("Your account is not managed here.".into()))
+async fn token(call: Call) -> Result<Value> {
+    let name = call.user.name();
+    Ok(json!({ "name": name, "token": signing_in_here(&call)?.new_token(&call.user, name).await? }))
 }
 
 async fn change_password(call: Call) -> Result<Value> {
-    own(&call)?;
-    call.dashboard.users().sign_in(call.user.name(), &call.get::<String>("current")?, Duration::ZERO).await?;
-    api::set_password(call).await
+    let users = signing_in_here(&call)?;
+    let name = call.user.name();
+    users.sign_in(name, &call.get::<String>("current")?, Duration::ZERO).await?;
+    users.set_password(&call.user, name, &call.get::<String>("password")?).await.map(|()| json!({}))
 }

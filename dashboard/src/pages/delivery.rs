@@ -1,6 +1,6 @@
 //! Messages, failures and instances.
 
-use evenkeel_store::{Error, Result};
+use evenkeel_store::{Error, Result, Seen};
 use serde_json::{Value, json};
 
 use crate::{
@@ -63,14 +63,16 @@ async fn group(mut call: Call) -> Result<Value> {
     let ours = groups.filter(|group| {
         group["error"] == call.input["error"] && consumer.as_ref().is_none_or(|name| group["owner"] == *name)
     });
-    let count: i64 = ours.filter_map(|group| group["count"].as_i64()).sum();
+    let seen: Seen =
+        ours.filter_map(|group| group["seen"].as_str()).map(str::parse::<Seen>).sum::<Result<_>>()?;
     let mut page = if consumer.is_some() {
         somewhere(&call, api::letters).await?
     } else {
         call.input.insert("status".into(), "failed".into());
         somewhere(&call, api::list).await?
     };
-    page["count"] = count.into();
+    page["count"] = seen.count().into();
+    page["seen"] = json!(seen);
     Ok(page)
 }
 

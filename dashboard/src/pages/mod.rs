@@ -100,7 +100,12 @@ async fn answer(
     if !operation.columns.is_empty() {
         return Ok(Answer::Download(export::download(operation, call?).await?));
     }
-    match (async { operation.run(call?).await }.await, operation.template) {
+    let outcome = async {
+        let call = call?;
+        operation.check_form(&call)?;
+        operation.run(call).await
+    };
+    match (outcome.await, operation.template) {
         (Ok(data), Some(template)) => Ok(Answer::Page(template, data)),
         (Err(error), _) if operation.method == "GET" => Err(error.into()),
         (outcome, _) => {

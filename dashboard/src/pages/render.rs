@@ -17,9 +17,9 @@ macro_rules! embedded {
 const TEMPLATES: &[(&str, &str)] = embedded!("templates":
     "layout.html", "parts.html", "refusal.html", "sign_in.html", "setup.html", "overview.html",
     "approvals.html", "review.html", "case.html", "discrepancies.html", "jobs.html", "job.html", "run.html",
-    "messages.html", "message.html", "failures.html", "failure_group.html", "instances.html", "shards.html",
-    "transactions.html", "transaction.html",
-    "audit.html", "users.html", "account.html", "token.html",
+    "messages.html", "message.html", "failures.html", "failure_group.html", "settle.html",
+    "instances.html", "shards.html", "transactions.html", "transaction.html",
+    "audit.html", "users.html", "account.html", "token.html", "invitations.html", "invited.html", "accept.html",
 );
 const ASSETS: &[(&str, &str)] = embedded!("assets": "style.css", "script.js", "icon.svg");
 

@@ -1,4 +1,4 @@
-//! Signing in and out, and creating the first admin. These alone need no user.
+//! Signing in and out, accepting an invitation, and creating the first admin. These alone need no user.
 
 use axum::{
     Router,
@@ -18,11 +18,33 @@ use crate::{Dashboard, operation::read_body, param, reply::Refusal};
 /// Checking a password is slow on purpose, so only a few wait for it, and apart from signed-in users' requests.
 static CHECKS: Semaphore = Semaphore::const_new(6);
 
+/// A way to a session.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Entrance {
+    SignIn,
+    Setup,
+    Invitation,
+}
+
+impl Entrance {
+    fn template(self) -> &'static str {
+        match self {
+            Self::SignIn => "sign_in.html",
+            Self::Setup => "setup.html",
+            Self::Invitation => "accept.html",
+        }
+    }
+}
+
 pub(super) fn router() -> Router<Dashboard> {
-    let form = |template| move |State(dashboard), request| enter(template, dashboard, request);
+    let form = |entrance| {
+        let handle = move |State(dashboard), request| enter(entrance, dashboard, request);
+        get(handle).post(handle)
+    };
     Router::new()
-        .route("/sign-in", get(form("sign_in.html")).post(form("sign_in.html")))
-        .route("/setup", get(form("setup.html")).post(form("setup.html")))
+        .route("/sign-in", form(Entrance::SignIn))
+        .route("/setup", form(Entrance::Setup))
+        .route("/invitation", form(Entrance::Invitation))
         .route("/sign-out", post(sign_out))
 }
 
@@ -37,7 +59,7 @@ pub(super) fn first(visit: Visit) -> Response {
     visit.redirect(&format!("/sign-in{next}"))
 }
 
-async fn enter(template: &'static str, dashboard: Dashboard, request: Request) -> Response {
+async fn enter(entrance: Entrance, dashboard: Dashboard, request: Request) -> Response {
     let (parts, body) = request.into_parts();
     let mut visit = Visit::new(dashboard, parts).await;
     let posted = visit.parts.method == Method::POST;
@@ -49,33 +71,44 @@ async fn enter(template: &'static str, dashboard: Dashboard, request: Request) -
         Ok(fields) => fields,
         Err(refusal) => return visit.refuse(refusal),
     };
-    let [name, password, link, next] =
-        ["name", "password", "link", "next"].map(|field| take(&mut fields, field).unwrap_or_default());
+    let [name, password, link, code, next] = ["name", "password", "link", "code", "next"]
+        .map(|field| take(&mut fields, field).unwrap_or_default());
 
     let (users, term) = (visit.dashboard.users(), visit.dashboard.session);
+    let invitation = match entrance {
+        Entrance::Invitation => {
+            let _turn = visit.dashboard.turns.acquire().await;
+            users.invitation(&link).await.map(Some)
+        }
+        _ => Ok(None),
+    };
+    let invitation = match invitation {
+        Ok(invitation) => invitation,
+        Err(error) => return visit.refuse(error.into()),
+    };
     let session = async {
-        let is_setup = template == "setup.html";
-        if !posted && (is_setup || link.is_empty()) {
+        if !posted && (entrance != Entrance::SignIn || link.is_empty()) {
             return Ok(None);
         }
         let _turn = CHECKS
             .try_acquire()
             .map_err(|_| Error::Later("too many are signing in at once; try again".into()))?;
-        let session: Result<String> = match (is_setup, posted) {
-            (true, _) => users.set_up(&link, &name, &password, term).await,
-            (false, true) => users.sign_in(&name, &password, term).await,
-            (false, false) => users.sign_in_by_link(&link, term).await,
+        let session: Result<String> = match entrance {
+            Entrance::SignIn if posted => users.sign_in(&name, &password, term).await,
+            Entrance::SignIn => users.sign_in_by_link(&link, term).await,
+            Entrance::Setup => users.set_up(&link, &name, &password, term).await,
+            Entrance::Invitation => users.accept(&link, &code, &password, term).await,
         };
         session.map(Some)
     };
-    let again = |error: Value| json!({ "name": name, "link": link, "next": next, "error": error });
+    let again = |error: Value| json!({ "name": name, "link": link, "next": next, "invitation": invitation, "error": error });
     match session.await.map_err(Refusal::from) {
         Ok(Some(session)) => {
             visit.set_cookie(SESSION, &session, Some(term.as_secs()));
             visit.redirect(&next)
         }
-        Ok(None) => visit.show(StatusCode::OK, template, again(Value::Null), 0),
-        Err(refusal) => visit.show(refusal.status, template, again(refusal.message.into()), 0),
+        Ok(None) => visit.show(StatusCode::OK, entrance.template(), again(Value::Null), 0),
+        Err(refusal) => visit.show(refusal.status, entrance.template(), again(refusal.message.into()), 0),
     }
 }
 

@@ -29,6 +29,8 @@ async fn search(call: Call) -> Result<Value> {
             found => json!({ "items": [found?] }),
         },
     };
-    page["counts"] = json!(call.dashboard.coordinator.transactions().counts().await?);
+    let stuck = call.dashboard.coordinator.transactions().stuck().await?;
+    page["stuck"] = stuck.count().into();
+    page["seen"] = json!(stuck);
     Ok(page)
 }

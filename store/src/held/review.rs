@@ -1,12 +1,15 @@
 //! What people see of held messages, and what they decide.
 
-use std::time::{Duration, Instant};
+use std::{
+    borrow::Cow,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Side;
-use crate::{Cause, Database, Error, Executor, Result, Row, Sql, Tx, Value, named, sql};
+use crate::{Cause, Database, Error, Executor, Result, Row, Seen, Sql, Tx, Value, named, sql};
 
 const PAGE: usize = 1000;
 /// A list first looks among this many times as many rows as it shows.
@@ -88,6 +91,17 @@ pub struct Group {
     pub count: i64,
     /// When the first was enqueued.
     pub oldest: Timestamp,
+    /// The fingerprint of exactly these messages.
+    pub seen: Seen,
+}
+
+impl Group {
+    /// Takes in the messages of another group.
+    pub fn merge(&mut self, other: &Self) {
+        self.count += other.count;
+        self.oldest = self.oldest.min(other.oldest);
+        self.seen += other.seen;
+    }
 }
 
 /// What a person decides.
@@ -97,6 +111,15 @@ pub enum Decision {
     Retry,
     /// Give a message up. Those behind it go on.
     Discard,
+}
+
+impl Decision {
+    fn applies_to(self, state: State) -> bool {
+        match self {
+            Self::Retry => matches!(state, State::Retrying | State::Parked),
+            Self::Discard => state != State::Discarded,
+        }
+    }
 }
 
 /// Which messages. Every field that is set must match.
@@ -192,29 +215,77 @@ impl<'a> Selection<'a> {
 
     /// The most frequent errors, by owner.
     pub async fn by_error(&self, on: &mut impl Executor, limit: usize) -> Result<Vec<Group>> {
-        let groups = self.select("owner, error, count(*), min(created_at)");
-        let groups = groups.push(&format!(
+        let groups = self.select("owner, error, min(created_at)").push(&format!(
             "AND error IS NOT NULL GROUP BY owner, error ORDER BY count(*) DESC, owner, error LIMIT {limit}"
         ));
         let group = |row: &Row| {
-            Ok(Group { owner: row.get(0)?, error: row.get(1)?, count: row.get(2)?, oldest: row.get(3)? })
+            Ok(Group {
+                owner: row.get(0)?,
+                error: row.get(1)?,
+                count: 0,
+                oldest: row.get(2)?,
+                seen: Seen::default(),
+            })
         };
-        groups.rows(on).await?.iter().map(group).collect()
+        let mut groups: Vec<_> = groups.rows(on).await?.iter().map(group).collect::<Result<_>>()?;
+        if groups.is_empty() {
+            return Ok(groups);
+        }
+        // The count and the fingerprint come from one reading, so that both are of the same messages.
+        let errors = Value::list(groups.iter().map(|group| group.error.clone()));
+        let members = self.select("place, id, owner, error").and("error = ANY(?)", Some(errors));
+        let add = |row: Row| {
+            let owner: Cow<'_, str> = row.get(2)?;
+            let error: Cow<'_, str> = row.get(3)?;
+            if let Some(group) = groups.iter_mut().find(|group| group.owner == owner && group.error == error)
+            {
+                group.count += 1;
+                group.seen += fingerprint(&row)?;
+            }
+            Ok(())
+        };
+        members.for_each(on, add).await?;
+        groups.retain(|group| group.count > 0);
+        Ok(groups)
     }
 
-    /// Applies a decision, and counts the messages that it changed. One that is running is waited for.
-    pub async fn decide(&self, database: &Database, decision: Decision) -> Result<u64> {
-        let mut session = database.session().await?;
+    /// The fingerprint of the messages that a decision would change.
+    pub async fn preview(&self, database: &Database, decision: Decision) -> Result<Seen> {
+        Ok(self.choose(&mut database.session().await?, decision).await?.1)
+    }
+
+    /// The place and the key of each message that a decision applies to, and the fingerprint of them all.
+    async fn choose(
+        &self,
+        on: &mut impl Executor,
+        decision: Decision,
+    ) -> Result<(Vec<(i64, Option<i64>)>, Seen)> {
+        let mut chosen = Vec::new();
+        let mut seen = Seen::default();
+        let add = |row: Row| {
+            if decision.applies_to(state(&row, 3)?) {
+                chosen.push((row.get(0)?, row.get(2)?));
+                seen += fingerprint(&row)?;
+            }
+            Ok(())
+        };
         // Newest first: a discard then never frees followers that it is about to discard,
         // and what fails anew because of this decision is not swept up by it.
-        let (all, mut chosen) = (self.select("place, key_hash").push("ORDER BY place DESC"), Vec::new());
         // In one reading, since no index has them in this order.
-        all.patient()
-            .for_each(&mut session, |row| {
-                chosen.push((row.get(0)?, row.get(1)?));
-                Ok(())
-            })
+        self.select("place, id, key_hash, state")
+            .push("ORDER BY place DESC")
+            .patient()
+            .for_each(on, add)
             .await?;
+        Ok((chosen, seen))
+    }
+
+    /// Applies a decision, and counts the messages that it changed. One that is running is waited for. With `seen`,
+    /// it is refused unless that is the fingerprint of the messages that it would change.
+    pub async fn decide(&self, database: &Database, decision: Decision, seen: Option<Seen>) -> Result<u64> {
+        let mut session = database.session().await?;
+        let (chosen, found) = self.choose(&mut session, decision).await?;
+        found.check(seen, "the set of messages")?;
         let (mut pages, mut changed) = (chosen.chunks(PAGE).peekable(), 0);
         let mut waiting_since = Instant::now();
         while let Some(page) = pages.peek() {
@@ -268,11 +339,10 @@ impl<'a> Selection<'a> {
             let Some(&state) = self.states.iter().find(|chosen| matches && chosen.name() == state) else {
                 continue;
             };
-            let failed = matches!(state, State::Retrying | State::Parked);
-            if failed {
+            if matches!(state, State::Retrying | State::Parked) {
                 freed.push(row.get::<i64>(1)?);
             }
-            if failed || (decision == Decision::Discard && state != State::Discarded) {
+            if decision.applies_to(state) {
                 places.push(row.get::<i64>(0)?);
             }
         }
@@ -291,6 +361,11 @@ impl<'a> Selection<'a> {
             sql(format!("UPDATE evenkeel_held SET {change}, due_at = {{now}} WHERE place = ANY($1)"));
         update.bind(Value::list(places)).execute(tx).await.map(Some)
     }
+}
+
+/// From a row that starts with `place` and `id`. The place alone would not tell the shards' messages apart.
+fn fingerprint(row: &Row) -> Result<Seen> {
+    Ok(Seen::of(&format!("{} {}", row.get::<i64>(0)?, row.get::<Cow<'_, str>>(1)?)))
 }
 
 fn state(row: &Row, index: usize) -> Result<State> {

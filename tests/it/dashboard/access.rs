@@ -10,6 +10,7 @@ use super::*;
 fn expected_role(method: &str, path: &str) -> Role {
     match path.trim_start_matches("/api/v1").trim_start_matches("/do") {
         path if path.starts_with("/users") => Role::Admin,
+        path if path.starts_with("/invitations") => Role::Approver,
         path if path.ends_with("/approve") || path.ends_with("/reject") || path == "/approvals/review" => {
             Role::Approver
         }

@@ -77,21 +77,27 @@ async fn every_operation_answers_as_described(db: Db) {
         ("jobs/{job}/run", "payments".into(), Some(json!({ "date": "2026-03-01" }))),
         ("discrepancies/{id}/comment", case.clone(), Some(json!({ "text": "seen" }))),
         ("discrepancies/{id}/assign", case.clone(), Some(json!({ "to": "operator" }))),
+        ("compensations/approve", String::new(), Some(json!({ "ids": [large.id, 999] }))),
         ("compensations/{id}/reject", large.id.to_string(), Some(why())),
         ("discrepancies/{id}/propose", case.clone(), Some(why())),
         ("discrepancies/{id}/ignore", case.clone(), Some(why())),
         ("discrepancies/{id}", case, None),
         ("compensations/{id}/approve", one, Some(none())),
-        ("compensations/approve", String::new(), Some(json!({ "ids": [small.id, 999] }))),
         ("compensations/{id}/complete", manual.id.to_string(), Some(none())),
         ("compensations/{id}/retry", third.id.to_string(), Some(none())),
         ("users", String::new(), Some(json!({ "name": "eve", "role": "viewer" }))),
-        ("users/{name}/role", "eve".into(), Some(json!({ "role": "operator" }))),
-        ("users/{name}/password", "eve".into(), Some(json!({ "password": PASSWORD }))),
-        ("users/{name}/token", "eve".into(), Some(none())),
-        ("users/{name}/revoke", "eve".into(), Some(none())),
-        ("users/{name}/remove", "eve".into(), Some(none())),
+        ("users/{name}/invite", "viewer".into(), Some(json!({ "role": "operator" }))),
+        ("invitations", String::new(), None),
+        ("invitations/{id}/confirm", "1".into(), Some(none())),
+        ("invitations/{id}/cancel", "1".into(), Some(none())),
+        ("users/{name}/role", "approver".into(), Some(json!({ "role": "operator" }))),
+        ("users/{name}/revoke", "approver".into(), Some(none())),
+        ("users/{name}/remove", "approver".into(), Some(none())),
     ]);
+    site.users().set_role(&User::shell(), "approver", Role::Admin).await.unwrap();
+    let ivy = json!({ "name": "ivy", "role": "approver" });
+    site.program("approver").await.post("/api/v1/users", ivy).await.json();
+    let changes = calls.iter().filter(|(_, _, body)| body.is_some()).count();
     let (mut called, mut replies) = (BTreeSet::new(), BTreeMap::new());
     for (path, argument, body) in calls {
         let template = format!("/api/v1/{path}");
@@ -99,7 +105,12 @@ async fn every_operation_answers_as_described(db: Db) {
             format!("{before}{argument}{}", rest.split_once('}').unwrap().1)
         });
         let (method, reply) = match body {
-            Some(body) => ("post", admin.post(&url, body).await.json()),
+            Some(body) => {
+                let before = admin.last_entry("/api/v1/audit").await;
+                let reply = admin.post(&url, body).await.json();
+                assert_ne!(admin.last_entry("/api/v1/audit").await, before, "{url} is not in the audit log");
+                ("post", reply)
+            }
             None => ("get", admin.get(&url).await.json()),
         };
         let schema = &document["paths"][&template][method]["responses"]["200"]["content"]["application/json"]
@@ -131,7 +142,8 @@ async fn every_operation_answers_as_described(db: Db) {
         [2, 6]
     );
     assert_eq!(replies["discrepancies/{id}/ignore"]["write_off"]["status"], "proposed");
-    assert_eq!(shop.db.count("evenkeel_audit WHERE actor = 'admin' AND action NOT LIKE '%.done'").await, 22);
+    let logged = shop.db.count("evenkeel_audit WHERE actor = 'admin' AND action NOT LIKE '%.done'").await;
+    assert_eq!(logged, changes as i64);
 }
 
 #[tokio::test(flavor = "multi_thread")]

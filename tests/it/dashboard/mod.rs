@@ -2,11 +2,16 @@
 
 mod access;
 mod api;
+mod audit;
 mod browser;
+mod double_click;
+mod forms;
 mod operations;
 mod pages;
+mod second_person;
 mod shards;
 mod transactions;
+mod what_you_saw;
 
 use std::collections::BTreeMap;
 
@@ -231,7 +236,7 @@ async fn every_page(shop: &Merchant) -> Vec<String> {
     let fixed = "/ /approvals /approvals?show=manual /approvals?show=all /approvals?show=failed /discrepancies /discrepancies?status=open&kind=duplicate \
                  /discrepancies?key=none /jobs /jobs/payments /runs/1 /messages /messages?q=good /messages?status=held /message?id=good \
                  /message?id=lost /message?id=waiting /failures /transactions /transactions/stuck \
-                 /instances /audit /users /account";
+                 /instances /audit /users /invitations /account";
     let mut pages: Vec<_> = fixed.split_whitespace().map(String::from).collect();
     pages.extend([
         format!("/approvals/review?ids={}&ids={}", mismatch.id, shop.compensation(102).await.id),

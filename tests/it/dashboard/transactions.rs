@@ -52,13 +52,17 @@ impl Caller {
     async fn call(&mut self, line: &str, id: &str, body: Value) -> Value {
         let (method, path) = line.split_once(' ').unwrap();
         let body = if body.is_null() { String::new() } else { body.to_string() };
+        let before = self.client.last_entry("/audit").await;
         let reply =
             self.client.send(method.parse().unwrap(), &path.replace("{id}", &encoded(id)), body).await.json();
         let template = format!("/api/v1{}", path.split('?').next().unwrap());
         let described = &self.document["paths"][&template][method.to_lowercase()];
         let schema = &described["responses"]["200"]["content"]["application/json"]["schema"];
         assert!(schema.is_object() && fits(&reply, schema, &self.document), "{line}: {reply}");
-        self.called.insert(template);
+        // A later call may be a repeat, which changes nothing.
+        if self.called.insert(template) && method == "POST" {
+            assert_ne!(self.client.last_entry("/audit").await, before, "{line} is not in the audit log");
+        }
         reply
     }
 
@@ -183,7 +187,8 @@ async fn a_stuck_transaction_is_shown_with_its_timeline_and_can_be_retried() {
     assert!(page.contains("Step 1, action: outcome unknown") && page.contains("&lt;img src=x"), "{page}");
     assert!(!page.contains(CARD) && !list.contains(CARD));
 
-    ada.submit(&format!("/do{link}/retry"), &[]).await;
+    let retry = ada.get(link).await.form("/retry");
+    ada.press(&retry, &[]).await;
     let stuck = db.json("transactions list --status stuck").await;
     assert_eq!(stuck.iter().map(|it| &it["id"]).collect::<Vec<_>>(), ["stuck"]);
     assert!(db.refusal("transactions abort stuck --reason none", "").await.contains("EVENKEEL_TOKEN"));
