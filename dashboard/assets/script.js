@@ -20,9 +20,9 @@ document.addEventListener("formdata", ({ target, formData }) => {
 all("a[data-address]").forEach((link) => (link.textContent = link.href));
 
 // The second half of a double click, or of a key's bounce, must not send a form that the first half has just brought up
-// or has sent. The style sheet does the same for the pointer on a new page, and needs no script for it.
+// or has sent. A new page needs no script for that: none of its forms has the focus, and the style sheet holds clicks off.
 const SETTLE_MS = 600;
-let lastChange = performance.now();
+let lastChange = -Infinity;
 const unsettle = () => (lastChange = performance.now());
 window.addEventListener("pageshow", ({ persisted }) => persisted && unsettle());
 // Someone who types into a form has seen it.
