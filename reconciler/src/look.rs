@@ -80,7 +80,11 @@ impl Looked {
         let Some(basis) = self.bases.get(&case.discrepancy.run) else { return Ok(()) };
         // No breaker has seen this change, and an emptied table would bring one to every key.
         let changed = case.stored.as_ref().is_some_and(|stored| stored.0.version != case.discrepancy.version);
-        let doubt = basis.doubt().or(changed.then_some("the record changed after the run"));
+        // Runs under the new key do not match their rows with it, and their periods prove nothing about it.
+        let has_old_key = !job.has_key_of(&basis.layout);
+        let doubt = (basis.doubt())
+            .or(has_old_key.then_some("the job has another key now"))
+            .or(changed.then_some("the record changed after the run"));
         let none = History::default();
         let history = self.histories.get(&case.discrepancy.id).unwrap_or(&none);
         let (layout, proof) = (&basis.layout, &self.proof);

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use evenkeel_reconciler::{Compensation, CompensationFilter, CompensationStatus};
 
 use super::words;
-use crate::{paging::Paging, settings::Settings, users};
+use crate::{paging::Paging, selection::AsSeen, settings::Settings, users};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -51,6 +51,8 @@ pub(crate) enum Command {
         /// Why, for the approvers
         #[arg(long)]
         reason: String,
+        #[command(flatten)]
+        as_seen: AsSeen,
     },
     /// Makes those that are approved, and does whatever else is due
     Run,
@@ -113,8 +115,10 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
             desk.complete(&person.await?, id, reason.as_deref()).await?
         }
         Command::Retry { id } => desk.retry(&users::operator(&database).await?, id).await?,
-        Command::Propose { discrepancy, rule, reason } => {
-            reconciler.propose(&person.await?, discrepancy, None, rule.as_deref(), &reason).await?
+        Command::Propose { discrepancy, rule, reason, as_seen } => {
+            desk.expecting(as_seen.seen)
+                .propose(&person.await?, discrepancy, None, rule.as_deref(), &reason)
+                .await?
         }
     };
     let next = match decided.status {

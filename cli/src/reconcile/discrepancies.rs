@@ -4,7 +4,7 @@ use anyhow::Result;
 use evenkeel_reconciler::{Discrepancy, DiscrepancyFilter, DiscrepancyStatus, Kind};
 
 use super::words;
-use crate::{output::count, paging::Paging, settings::Settings, users};
+use crate::{output::count, paging::Paging, selection::AsSeen, settings::Settings, users};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -37,21 +37,9 @@ pub(crate) enum Command {
         id: i64,
     },
     /// Accepts one as it is. Unless its amount is small, others must approve that. Needs EVENKEEL_TOKEN
-    Ignore {
-        /// The discrepancy's number
-        id: i64,
-        /// Why, for the audit log
-        #[arg(long)]
-        reason: String,
-    },
+    Ignore(Decision),
     /// Takes back ignoring one, or its write-off. Needs EVENKEEL_TOKEN
-    Reopen {
-        /// The discrepancy's number
-        id: i64,
-        /// Why, for the audit log
-        #[arg(long)]
-        reason: String,
-    },
+    Reopen(Decision),
     /// Adds a comment to one
     Comment {
         /// The discrepancy's number
@@ -66,6 +54,17 @@ pub(crate) enum Command {
         /// Their name [default: nobody]
         name: Option<String>,
     },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Decision {
+    /// The discrepancy's number
+    id: i64,
+    /// Why, for the audit log
+    #[arg(long)]
+    reason: String,
+    #[command(flatten)]
+    as_seen: AsSeen,
 }
 
 pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
@@ -90,8 +89,11 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
             let dossier = desk.discrepancy(id).await?;
             format.print(&dossier, words::dossier(&dossier)?)
         }
-        Command::Ignore { id, reason } => {
-            let ignored = desk.ignore(&users::person(&database).await?, id, None, &reason).await?;
+        Command::Ignore(Decision { id, reason, as_seen }) => {
+            let ignored = desk
+                .expecting(as_seen.seen)
+                .ignore(&users::person(&database).await?, id, None, &reason)
+                .await?;
             let text = match &ignored.write_off {
                 None => format!("discrepancy {id} is ignored"),
                 Some(it) => format!(
@@ -102,8 +104,9 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
             };
             format.print(&ignored, text)
         }
-        Command::Reopen { id, reason } => {
-            let reopened = desk.reopen(&users::person(&database).await?, id, &reason).await?;
+        Command::Reopen(Decision { id, reason, as_seen }) => {
+            let reopened =
+                desk.expecting(as_seen.seen).reopen(&users::person(&database).await?, id, &reason).await?;
             format.print(&reopened, format!("discrepancy {id} is open again"))
         }
         Command::Comment { id, text } => {

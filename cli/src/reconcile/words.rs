@@ -180,7 +180,9 @@ pub(super) fn evidence(evidence: &Evidence) -> String {
     aligned(&table, |_| false) + if evidence.elsewhere { elsewhere } else { "" }
 }
 
-pub(super) fn dossier(Dossier { discrepancy: it, compensations, timeline, .. }: &Dossier) -> Result<String> {
+pub(super) fn dossier(
+    Dossier { discrepancy: it, compensations, timeline, seen, .. }: &Dossier,
+) -> Result<String> {
     let facts = labelled([
         ("discrepancy", Some(it.id.to_string())),
         ("job", Some(format!("{} {}", it.job, it.period.as_deref().unwrap_or_default()))),
@@ -196,6 +198,7 @@ pub(super) fn dossier(Dossier { discrepancy: it, compensations, timeline, .. }: 
         ),
         ("at stake", money(&it.stake)),
         ("assignee", it.assignee.clone()),
+        ("seen", Some(seen.to_string())),
         (
             "compensation",
             compensations.last().map(|last| format!("{} {} ({})", last.id, last.status, last.rule)),

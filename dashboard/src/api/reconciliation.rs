@@ -11,7 +11,7 @@ use crate::{
     export::Column,
     mask,
     operation::{Call, Operation},
-    param::{Param, boolean, integer, one_of, paging, text, time},
+    param::{Param, boolean, integer, one_of, paging, seen, text, time},
 };
 
 /// The aging report's columns, each with the days that it starts at and ends before.
@@ -89,7 +89,7 @@ pub(super) fn operations() -> Vec<Operation> {
             "Accepts it as it is, or proposes a write-off unless the amount is small",
             ignore,
         )
-        .takes([id(), reason().required(), version()])
+        .takes([id(), reason().required(), seen(), version()])
         .returns("Ignored")
         .says(|it| {
             if it["write_off"].is_null() {
@@ -104,7 +104,7 @@ pub(super) fn operations() -> Vec<Operation> {
             "Takes back ignoring it, or its write-off",
             reopen,
         )
-        .takes([id(), reason().required()])
+        .takes([id(), reason().required(), seen()])
         .returns("Discrepancy")
         .says(|_| "It is open again.".into()),
         Operation::post("/discrepancies/{id}/comment", Role::Operator, "Adds a comment", comment)
@@ -125,6 +125,7 @@ pub(super) fn operations() -> Vec<Operation> {
             id(),
             text("rule", "The rule whose action it takes. Without it, a person does what the reason says"),
             reason().required(),
+            seen(),
             version(),
         ])
         .returns("Compensation")
@@ -266,13 +267,19 @@ async fn dossier(call: Call) -> Result<Value> {
 async fn ignore(call: Call) -> Result<Value> {
     Ok(json!(
         call.desk()
+            .expecting(call.seen()?)
             .ignore(&call.user, call.get("id")?, call.get("version")?, &call.get::<String>("reason")?)
             .await?
     ))
 }
 
 async fn reopen(call: Call) -> Result<Value> {
-    Ok(json!(call.desk().reopen(&call.user, call.get("id")?, &call.get::<String>("reason")?).await?))
+    Ok(json!(
+        call.desk()
+            .expecting(call.seen()?)
+            .reopen(&call.user, call.get("id")?, &call.get::<String>("reason")?)
+            .await?
+    ))
 }
 
 async fn comment(call: Call) -> Result<Value> {
@@ -287,7 +294,11 @@ async fn propose(call: Call) -> Result<Value> {
     let (id, version, reason) = (call.get("id")?, call.get("version")?, call.get::<String>("reason")?);
     shown(
         &call,
-        &call.dashboard.reconciler.propose(&call.user, id, version, call.text("rule"), &reason).await?,
+        &call
+            .desk()
+            .expecting(call.seen()?)
+            .propose(&call.user, id, version, call.text("rule"), &reason)
+            .await?,
     )
     .await
 }

@@ -61,7 +61,7 @@ pub(super) const SCHEMAS: &[(&str, &str)] = &[
     ),
     ("Evidence", "fields:[string] left:[Row] right:[Row] elsewhere:boolean?"),
     ("Row", "values:{string?} file:string? line:integer? period:string? count:integer?"),
-    ("Dossier", "+Discrepancy compensations:[Compensation] timeline:[Event] files:[File]"),
+    ("Dossier", "+Discrepancy compensations:[Compensation] timeline:[Event] files:[File] seen:string"),
     ("Ignored", "+Discrepancy write_off:Compensation?"),
     ("Event", "at:time what:string actor:string? note:string? evidence:Evidence?"),
     (

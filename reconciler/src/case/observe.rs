@@ -101,30 +101,35 @@ impl Case {
             after.left.first().zip(after.right.first()).map(|(left, right)| (&left.period, &right.period));
         let across_periods = matches!(periods, Some((Some(left), Some(right))) if left != right);
         let was_closed = self.discrepancy.status == D::Resolved;
-        let key = self.discrepancy.key.get()?;
-        let has_old_key = key.len() != look.layout.key.len()
-            || look.layout.key.iter().any(|it| !key.contains_key(&it.name));
         if let Some(made) = self.made().filter(|_| !after.has_rows_of(before)) {
             // SQL is confirmed only by a change on its own side. Another bill may make the sides agree too.
             let by_other_side = matches!(made.action.get()?, Action::Sql { on, .. } if !after.has_same_on(on.other(), before));
             // A refund does not change the bill that it answers.
             let by_new_bill = settles(made, look) && has_new_file_rows(before, after, look);
-            made.unconfirmed = was_closed || across_periods || by_other_side || by_new_bill || has_old_key;
+            made.unconfirmed = was_closed || across_periods || by_other_side || by_new_bill;
             self.needless = made.unconfirmed && periods.is_some();
         }
         let how = match periods {
             _ if self.needless => "the sides agree without the compensation, which may have to be undone",
             _ if was_closed => return Ok(()),
-            None if has_old_key => "the job has another key now",
             _ if self.was_repaired() => "the sides agree after the compensation",
             None => "neither side has it any more",
             Some(_) if across_periods => "the sides booked it in different periods",
             Some(_) => "the sides agree",
         };
+        self.resolve(how);
+        Ok(())
+    }
+
+    /// Closes it because its period has been compared under another key, which has its own discrepancies.
+    pub(crate) fn retire(&mut self) {
+        self.resolve("the job has another key now");
+    }
+
+    fn resolve(&mut self, how: &str) {
         (self.discrepancy.status, self.discrepancy.awaits) = (D::Resolved, None);
         self.log_replacing(Happened::Resolved, None, how);
         self.void(how);
-        Ok(())
     }
 
     fn change(

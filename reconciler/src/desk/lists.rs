@@ -1,10 +1,10 @@
 //! Reading runs, discrepancies and compensations.
 
-use evenkeel_store::{Error, Result, Sql, Value, sql};
+use evenkeel_store::{Error, Result, Seen, Sql, Value, sql};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::Desk;
+use super::{Desk, fingerprint};
 use crate::{
     Compensation, Discrepancy, Event, Evidence, Happened, Json, Run, RunStatus, Stamp, Tally, book::rows,
     run::Basis,
@@ -23,6 +23,8 @@ pub struct Dossier {
     pub timeline: Vec<Event>,
     /// The files that its run read.
     pub files: Vec<Stamp>,
+    /// Its fingerprint, for [`Desk::expecting`].
+    pub seen: Seen,
 }
 
 impl Dossier {
@@ -67,7 +69,8 @@ impl Desk {
         }));
         timeline.sort_by_key(|event| event.at);
         let files = Basis::of(discrepancy.run, &mut session).await?.report.files;
-        Ok(Dossier { discrepancy, compensations, timeline, files })
+        let seen = fingerprint(&discrepancy, &compensations);
+        Ok(Dossier { discrepancy, compensations, timeline, files, seen })
     }
 
     /// These compensations, newest first.

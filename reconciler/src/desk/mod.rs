@@ -8,7 +8,7 @@ mod search;
 use std::{collections::BTreeMap, sync::Arc};
 
 use evenkeel_ops::{Act, Role, User, remark};
-use evenkeel_store::{Database, Error, Result, quoted, sql};
+use evenkeel_store::{Database, Error, Result, Seen, quoted, sql};
 pub use lists::Dossier;
 use recheck::Depth;
 pub use search::{CompensationFilter, DiscrepancyFilter};
@@ -33,6 +33,7 @@ pub struct Desk {
     workers: BTreeMap<String, Arc<Worker>>,
     /// Whether it brings compensations up to date before it gives them.
     is_current: bool,
+    seen: Option<Seen>,
 }
 
 /// What came of ignoring a discrepancy.
@@ -63,7 +64,13 @@ impl Desk {
     }
 
     pub(crate) fn with_jobs(database: impl Into<Database>, workers: BTreeMap<String, Arc<Worker>>) -> Self {
-        Self { database: database.into(), workers, is_current: true }
+        Self { database: database.into(), workers, is_current: true, seen: None }
+    }
+
+    /// Has it refuse to decide about a discrepancy unless that still has this [`seen`](Dossier::seen).
+    #[must_use]
+    pub fn expecting(self, seen: Option<Seen>) -> Self {
+        Self { seen, ..self }
     }
 
     /// A desk that gives compensations just as they are stored: it reads no side, and finds no earlier repairs. It is
@@ -127,12 +134,7 @@ impl Desk {
             discrepancy: id,
             compensation: None,
         };
-        // The rules may have become stricter since the job last ran.
-        for discrepancy in self.discrepancies_by_id(&[id]).await? {
-            if let Some(worker) = self.workers.get(&discrepancy.job) {
-                worker.store_policy().await?;
-            }
-        }
+        self.store_policy_for(id).await?;
         let mut case = self
             .decide(decision, |case, policy, basis| {
                 case.expect_undecided(version)?;
@@ -161,6 +163,59 @@ impl Desk {
             compensation: None,
         };
         Ok(self.decide(decision, |case, _, _| case.reopen(by, reason)).await?.discrepancy)
+    }
+
+    /// Puts another compensation in place of a discrepancy's present one: that of the named rule, or with none, a
+    /// task for a person whose instructions are the reason. It needs at least the approvals of the rules' own choice,
+    /// and at least one, from others than `by`.
+    pub async fn propose(
+        &self,
+        by: &User,
+        id: i64,
+        version: Option<i64>,
+        rule: Option<&str>,
+        reason: &str,
+    ) -> Result<Compensation> {
+        by.require_person(Role::Operator)?;
+        let reason = remark("reason", reason)?;
+        self.store_policy_for(id).await?;
+        let propose = |case: &mut Case, policy: &Policy, basis: &Basis| {
+            case.expect_undecided(version)?;
+            if case.discrepancy.status == DiscrepancyStatus::Waiting {
+                return Err(Error::Conflict(format!(
+                    "discrepancy {id} is still waiting, and may close by itself"
+                )));
+            }
+            let facts = Facts::new(&case.discrepancy, &basis.layout)?;
+            let proposal = match rule {
+                None => Proposal::manual("by hand", reason.into(), 0, &facts)?,
+                Some(name) => {
+                    let unknown =
+                        || Error::Missing(format!("the job {} is not configured here", case.discrepancy.job));
+                    let job = &self.workers.get(&case.discrepancy.job).ok_or_else(unknown)?.job;
+                    let rule = job.rule_named(name).filter(|rule| rule.suits(case.discrepancy.kind));
+                    let unfit = || {
+                        Error::Invalid(format!(
+                            "the job has no rule {} for {}",
+                            quoted(name),
+                            case.discrepancy.kind
+                        ))
+                    };
+                    rule.ok_or_else(unfit)?.propose(job, &facts)?
+                }
+            };
+            let needed = proposal.needed.max(policy.needed(&facts));
+            case.propose(Proposal { needed, ..proposal }, by, reason)
+        };
+        let decision = Decision {
+            by,
+            action: "compensation.propose",
+            reason: Some(reason),
+            discrepancy: id,
+            compensation: None,
+        };
+        let proposed = self.decide(decision, propose).await?.compensations.pop();
+        proposed.ok_or_else(|| Error::Missing(format!("there is no discrepancy {id}")))
     }
 
     /// Adds a comment to the timeline.
@@ -197,6 +252,15 @@ impl Desk {
             Ok(())
         };
         Ok(self.decide(decision, assign).await?.discrepancy)
+    }
+
+    /// The rules may have become stricter since a discrepancy's job last ran.
+    async fn store_policy_for(&self, discrepancy: i64) -> Result<()> {
+        let found = self.discrepancies_by_id(&[discrepancy]).await?.pop();
+        match found.and_then(|it| self.workers.get(&it.job)) {
+            Some(worker) => worker.store_policy().await,
+            None => Ok(()),
+        }
     }
 
     async fn on_compensation(
@@ -236,7 +300,10 @@ impl Desk {
         let mut case = book.cases(&[id]).await?.pop().ok_or_else(missing)?;
         let (before, basis) =
             (state(&case, compensation), Basis::of(case.discrepancy.run, &mut book.tx).await?);
-        if let Err(refusal) = change(&mut case, book.policy.as_ref().ok_or_else(missing)?, &basis) {
+        let policy = book.policy.as_ref().ok_or_else(missing)?;
+        let as_seen = fingerprint(&case.discrepancy, &case.compensations)
+            .check(self.seen, &format!("discrepancy {id}"));
+        if let Err(refusal) = as_seen.and_then(|()| change(&mut case, policy, &basis)) {
             return book.tx.rollback().await.and(Err(refusal));
         }
         book.save(std::slice::from_mut(&mut case)).await?;
@@ -256,6 +323,13 @@ impl Desk {
     }
 }
 
+/// Changes with all that a decision about a discrepancy would accept or replace.
+fn fingerprint(discrepancy: &Discrepancy, compensations: &[Compensation]) -> Seen {
+    let Discrepancy { id, version, status, .. } = discrepancy;
+    let latest = compensations.last().map(|it| (it.id, it.status.name()));
+    Seen::of(&format!("{id} {version} {status} {latest:?}"))
+}
+
 /// What the audit log keeps, which outlasts the discrepancy.
 fn state(case: &Case, compensation: Option<i64>) -> Value {
     let concerned =
@@ -264,9 +338,7 @@ fn state(case: &Case, compensation: Option<i64>) -> Value {
 }
 
 impl Reconciler {
-    /// Puts another compensation in place of a discrepancy's present one: that of the named rule, or with none, a
-    /// task for a person whose instructions are the reason. It needs at least the approvals of the rules' own choice,
-    /// and at least one, from others than `by`.
+    /// Proposes another compensation, as [`Desk::propose`] does.
     pub async fn propose(
         &self,
         by: &User,
@@ -275,42 +347,6 @@ impl Reconciler {
         rule: Option<&str>,
         reason: &str,
     ) -> Result<Compensation> {
-        by.require_person(Role::Operator)?;
-        let reason = remark("reason", reason)?;
-        let propose = |case: &mut Case, policy: &Policy, basis: &Basis| {
-            case.expect_undecided(version)?;
-            if case.discrepancy.status == DiscrepancyStatus::Waiting {
-                return Err(Error::Conflict(format!(
-                    "discrepancy {id} is still waiting, and may close by itself"
-                )));
-            }
-            let facts = Facts::new(&case.discrepancy, &basis.layout)?;
-            let proposal = match rule {
-                None => Proposal::manual("by hand", reason.into(), 0, &facts)?,
-                Some(name) => {
-                    let job = &self.worker(&case.discrepancy.job)?.job;
-                    let rule = job.rule_named(name).filter(|rule| rule.suits(case.discrepancy.kind));
-                    let unfit = || {
-                        Error::Invalid(format!(
-                            "the job has no rule {} for {}",
-                            quoted(name),
-                            case.discrepancy.kind
-                        ))
-                    };
-                    rule.ok_or_else(unfit)?.propose(job, &facts)?
-                }
-            };
-            let needed = proposal.needed.max(policy.needed(&facts));
-            case.propose(Proposal { needed, ..proposal }, by, reason)
-        };
-        let decision = Decision {
-            by,
-            action: "compensation.propose",
-            reason: Some(reason),
-            discrepancy: id,
-            compensation: None,
-        };
-        let proposed = self.desk().decide(decision, propose).await?.compensations.pop();
-        proposed.ok_or_else(|| Error::Missing(format!("there is no discrepancy {id}")))
+        self.desk().propose(by, id, version, rule, reason).await
     }
 }

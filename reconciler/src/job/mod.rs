@@ -12,7 +12,7 @@ use std::{
 
 pub use breaker::Breaker;
 pub(crate) use breaker::Drift;
-use evenkeel_compare::{Field, Hand, Matching, Type, Zone, scalar};
+use evenkeel_compare::{Field, Hand, Layout, Matching, Type, Zone, scalar};
 use evenkeel_http::Address;
 use evenkeel_store::{Error, Length, Result};
 pub use feed::Feed;
@@ -177,6 +177,11 @@ impl Job {
     /// Whether each key belongs to one period, on either side, though not always to the same on both.
     pub(crate) fn is_sliced(&self) -> bool {
         self.left.is_periodic() && self.right.is_periodic() && !self.keys_recur
+    }
+
+    /// Whether a run that had this layout used the present key.
+    pub(crate) fn has_key_of(&self, layout: &Layout) -> bool {
+        self.matching.key.iter().eq(layout.key.iter().map(|slot| &slot.name))
     }
 
     pub(crate) fn calendar(&self) -> Calendar<'_> {

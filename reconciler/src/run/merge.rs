@@ -4,10 +4,10 @@
 //! one has on the other side. That is how a row booked on the 1st here and on the 2nd there is matched, whichever
 //! day is run first and however often.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use evenkeel_compare::{Hand, Kind};
-use evenkeel_store::{Result, Value};
+use evenkeel_compare::{Hand, Kind, Layout};
+use evenkeel_store::{Result, Value, sql};
 use futures_util::future::try_join;
 use jiff::Timestamp;
 
@@ -82,15 +82,36 @@ impl Merge<'_> {
         let mut hashes: Vec<_> = entries.iter().map(|(hash, _)| *hash).collect();
         hashes.dedup();
         let stored = if self.any_stored { self.load(book, hashes).await? } else { Vec::new() };
+        let old_runs = self.runs_with_another_key(book, &stored).await?;
         self.proof = self.read_proof(book, entries, &stored).await?;
         let (mut earlier, job, now) = (std::mem::take(&mut self.unsaved), book.job, book.now);
-        let ((), cases) = try_join(book.save(&mut earlier), self.decide(stored, entries, job, now)).await?;
+        let ((), cases) =
+            try_join(book.save(&mut earlier), self.decide(stored, &old_runs, entries, job, now)).await?;
         if self.dry_run {
             cases.into_iter().try_for_each(|case| self.foresee(book, case))?;
         } else {
             self.unsaved = cases;
         }
         Ok(())
+    }
+
+    /// Those of these cases' runs whose key had other fields or types.
+    async fn runs_with_another_key(&self, book: &mut Book<'_>, stored: &[Case]) -> Result<HashSet<i64>> {
+        let mut runs: HashSet<_> = stored.iter().map(|case| case.discrepancy.run).collect();
+        if runs.is_empty() {
+            return Ok(runs);
+        }
+        let key = |layout: &Layout| {
+            layout.key.iter().map(|slot| (slot.name.clone(), slot.types)).collect::<Vec<_>>()
+        };
+        let layouts = sql("SELECT id, layout FROM evenkeel_runs WHERE id = ANY($1) AND layout IS NOT NULL");
+        let mut others = HashSet::new();
+        for row in layouts.bind(Value::list(runs.drain())).rows(&mut book.tx).await? {
+            if key(&row.json(1)?) != key(self.look.layout) {
+                others.insert(row.get(0)?);
+            }
+        }
+        Ok(others)
     }
 
     async fn read_proof(
@@ -131,6 +152,7 @@ impl Merge<'_> {
     async fn decide(
         &mut self,
         stored: Vec<Case>,
+        old_runs: &HashSet<i64>,
         entries: &[(i64, Option<Entry<'_>>)],
         job: &str,
         now: Timestamp,
@@ -150,6 +172,14 @@ impl Merge<'_> {
             match stored.remove(&key) {
                 Some(case) => known.push((case, finding)),
                 None => cases.extend(Case::found(job, key, hash, finding, self.look, now)),
+            }
+        }
+        for (_, mut case) in stored.extract_if(|_, case| old_runs.contains(&case.discrepancy.run)) {
+            let is_unsettled = matches!(case.discrepancy.status, D::Waiting | D::Open);
+            let is_covered = self.period().is_none() || case.discrepancy.period.as_deref() == self.period();
+            if is_unsettled && is_covered && !self.one_key {
+                case.retire();
+                cases.push(case);
             }
         }
         if self.trusts_absence && entries.iter().any(|(_, entry)| entry.is_none()) {

@@ -149,6 +149,7 @@ impl Error {
             Self::Setup(_) => Self::Setup,
             Self::Unavailable(_) => Self::Unavailable,
             Self::Fenced(_) => Self::Fenced,
+            Self::NotRolledBack(_) => Self::NotRolledBack,
             Self::Database(_) => match self.cause() {
                 Cause::Outage | Cause::Contention => Self::Unavailable,
                 Cause::Transient => Self::Later,

@@ -173,12 +173,9 @@ async fn every_operation_and_form_on_a_changing_subject_has_the_check() {
         let path = route.path.trim_start_matches("/api/v1").trim_start_matches("/do").to_owned();
         let operation = &document["paths"][format!("/api/v1{path}")]["post"];
         let takes = &operation["requestBody"]["content"]["application/json"]["schema"]["properties"];
-        assert!(
-            takes["seen"].is_object() || takes["version"].is_object(),
-            "{path} cannot be told what was seen"
-        );
+        assert!(takes["seen"].is_object(), "{path} cannot be told what was seen");
 
-        let all = json!({ "seen": "9-0000000000000000", "version": 99, "all": true, "reason": "why", "role": "viewer" });
+        let all = json!({ "seen": "9-0000000000000000", "all": true, "reason": "why", "role": "viewer" });
         let body = all.as_object().unwrap().clone().into_iter().filter(|(name, _)| takes[name].is_object());
         let id = if path.starts_with("/discrepancies") { &discrepancy } else { "stuck" };
         let url = format!("/api/v1{}", path.replace("{id}", id).replace("{name}", "operator"));
@@ -200,13 +197,11 @@ async fn every_operation_and_form_on_a_changing_subject_has_the_check() {
             {
                 continue;
             }
-            assert!(form.has("seen") || form.has("version"), "{page}: {form:?}");
+            assert!(form.has("seen"), "{page}: {form:?}");
             forms += 1;
-            if form.has("seen") {
-                form.fields.retain(|(name, _)| name != "seen");
-                let refusal = admin.press(&form, &[]).await.text;
-                assert!(refusal.contains("notice bad"), "{page}: {form:?} is taken without `seen`");
-            }
+            form.fields.retain(|(name, _)| name != "seen");
+            let refusal = admin.press(&form, &[]).await.text;
+            assert!(refusal.contains("notice bad"), "{page}: {form:?} is taken without `seen`");
         }
     }
     assert!(forms > 20, "{forms}");

@@ -133,6 +133,9 @@ async fn sql_on_another_database_takes_effect_once_through_a_kill() {
         let mut row = on_theirs.begin().await.unwrap();
         sql("SELECT 1 FROM payments WHERE id = 1 FOR UPDATE").rows(&mut row).await.unwrap();
 
+        let next_day =
+            ours.command(&format!("reconcile payments --date {}", DAYS[1]), &config).output().await;
+        assert!(next_day.unwrap().status.success());
         let mut worker = ours.spawn(&format!("reconcile payments --date {}", DAYS[0]), &config);
         until("it runs", async || ours.count("evenkeel_compensations WHERE status = 'running'").await == 1)
             .await;

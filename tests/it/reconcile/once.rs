@@ -72,6 +72,22 @@ async fn a_renamed_job_remembers_what_people_decided() {
     assert_eq!((provider.calls().len(), proposals(&shop).await.len()), (0, 1));
 }
 
+#[tokio::test]
+async fn what_waited_under_an_old_key_is_neither_refunded_nor_in_the_way() {
+    let (shop, provider, config) = unbilled(Db::new(Server::Sqlite).await).await;
+    shop.pay(0, "2 2.00 EUR 23:59").await;
+    shop.bill(1, &["2 2.50 EUR 00:00"]);
+    shop.bill(2, &["1 100.00 EUR 00:00"]);
+    let job = shop.reconciler_from(&config).unwrap();
+    reconcile(&job, 0).await;
+    reconcile(&job, 1).await;
+    let rekeyed = shop.reconciler_from(&keyed_by_currency_too(&config)).unwrap();
+    reconcile(&rekeyed, 2).await;
+    reconcile_all(&rekeyed).await;
+    assert_eq!(provider.calls().len(), 0);
+    assert_eq!(shop.db.count("evenkeel_discrepancies WHERE status <> 'resolved'").await, 1);
+}
+
 async fn after_a_change_to_its_definition_a_job_only_proposes_for_the_periods_that_ran(db: Db) {
     let shop = Merchant::new(db).await;
     let config = shop.config("", &automatic(CORRECT));

@@ -13,7 +13,8 @@ async fn the_books_end_equal_with_every_repair_applied_once() {
     let tiers = "approvals = [{ up_to = { EUR = 5 }, people = 0 }, { people = 2 }]\n";
     let refund = format!("{}settles = true\n", REFUND.replace("['only_left', 'duplicate']", "'duplicate'"));
     let rules = format!("{CORRECT}{tiers}{}{refund}[alerts]\nwebhook = '{}'\n", automatic(BOOK), slack.url);
-    let (db, config) = (&shop.db, shop.config("cutoff = { field = 'paid_at' }", &rules));
+    let (db, config) =
+        (&shop.db, shop.config("cutoff = { field = 'paid_at' }\nbreaker = { share = 0.2 }", &rules));
     let tokens = [add_user(db, "ada", "approver").await, add_user(db, "bob", "approver").await];
     let mut instances = [(); 2].map(|()| db.spawn("serve --listen 127.0.0.1:0", &config));
     let cron = async |day: usize| {

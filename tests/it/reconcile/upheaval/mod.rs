@@ -194,7 +194,12 @@ impl World {
 
     async fn step(&mut self) {
         let day = self.random.usize(..self.next_bill.max(1));
-        match self.random.u8(..40) {
+        let choice = self.random.u8(..40);
+        eprintln!(
+            "step {choice}, day {day}, with {} bills, {:?} and {} calls",
+            self.next_bill, self.changes, self.calls_seen
+        );
+        match choice {
             0..=5 if self.next_bill <= LAST_DAY => {
                 let whole = self.random.u8(..5) > 0;
                 self.deliver(self.next_bill, whole);
@@ -239,6 +244,19 @@ impl World {
         self.note_refunds().await;
     }
 
+    /// Prints what evenkeel knows of a record, for whoever looks into a failure.
+    async fn tell_of(&self, record: i64) {
+        for key in [record.to_string(), format!("{record},EUR")] {
+            let filter = DiscrepancyFilter { key: Some(key), ..DiscrepancyFilter::default() };
+            for it in self.shop.desk.discrepancies(&filter, None, 10).await.unwrap() {
+                eprintln!(
+                    "{}",
+                    serde_json::json!(self.shop.desk.as_stored().discrepancy(it.id).await.unwrap())
+                );
+            }
+        }
+    }
+
     /// Every bill arrives whole, and people approve all that is left.
     async fn calm_down(&mut self) {
         (0..=LAST_DAY).for_each(|day| self.deliver(day, true));
@@ -263,7 +281,17 @@ async fn play(db: Db, seed: u64, sabotage: Option<Sabotage>) -> Vec<Violation> {
         world.step().await;
     }
     world.calm_down().await;
-    checker::check(&world.facts)
+    let violations = checker::check(&world.facts);
+    if let Some(
+        Violation::PaidTwice(record)
+        | Violation::PaidWithoutCause(record)
+        | Violation::PaidWithoutItsPeople(record)
+        | Violation::NeverPaid(record),
+    ) = violations.first()
+    {
+        world.tell_of(*record).await;
+    }
+    violations
 }
 
 on_every_database!(money_moves_once_with_cause_and_with_its_people);
