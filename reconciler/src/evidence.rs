@@ -148,13 +148,13 @@ pub struct Stake {
 
 impl Stake {
     pub(crate) fn of(pair: Pair<'_>, layout: &Layout) -> Self {
-        let (Some(difference), Some(field)) = (pair.difference(), &layout.amount) else {
-            return Self::default();
-        };
+        let Some(difference) = pair.difference() else { return Self::default() };
         let rows = || Hand::BOTH.into_iter().flat_map(|hand| pair.rows(hand));
         let mut currencies: Vec<_> = rows().filter_map(|row| currency(pair, row, layout)).collect();
         currencies.sort_unstable();
         currencies.dedup();
+        let currency = currencies.join("/").chars().take(60).collect();
+        let Some(field) = &layout.amount else { return Self { amount: None, currency } };
 
         let amount = |row| match value(pair, row, field)? {
             Value::Number(amount) => Some(amount),
@@ -177,7 +177,7 @@ impl Stake {
                 _ => gap.max(left.abs()).max(right.abs()),
             }
         });
-        Self { amount, currency: currencies.join("/").chars().take(60).collect() }
+        Self { amount, currency }
     }
 }
 

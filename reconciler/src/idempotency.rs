@@ -41,9 +41,9 @@ impl Identity {
         Self(json!([facts.record(), action]))
     }
 
-    /// One that differs from that of an equal repair in any other job.
-    pub(crate) fn within(&self, job: &str) -> Self {
-        Self(json!([self.0, job]))
+    /// One that differs from that of an equal repair for any other discrepancy.
+    pub(crate) fn only_for(&self, compensation: &Compensation) -> Self {
+        Self(json!([self.0, compensation.job, compensation.key]))
     }
 
     /// The key for a compensation that follows the `earlier` ones of its record.

@@ -176,7 +176,7 @@ impl Case {
         let is_another_repair =
             |it: &Compensation| it.action != active.action || proposal.action == Action::Function;
         let identity = match history.clash(active) {
-            Some(other) if is_another_repair(other) => proposal.identity.within(&active.job),
+            Some(other) if is_another_repair(other) => proposal.identity.only_for(active),
             _ if history.compensations.iter().any(Compensation::may_take_effect) => proposal.identity.clone(),
             _ => return,
         };

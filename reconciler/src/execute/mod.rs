@@ -4,6 +4,7 @@
 //! They are then attempted side by side, and a second transaction records how each ended. One that took effect stays
 //! in the queue, and the look of its next turn confirms it. A worker may die between any two of these steps.
 
+mod attempt;
 mod call;
 mod last_look;
 mod sql;
@@ -13,57 +14,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_compare::Layout;
+use attempt::{Attempted, FRESH, Task};
 use evenkeel_ops::AlertKind;
-use evenkeel_store::{Cause, Dialect, Error, Item, Result, RetryPolicy};
-use futures_util::{StreamExt, stream};
+use evenkeel_store::{Cause, Error, Item, Result, RetryPolicy};
 use jiff::Timestamp;
-use last_look::LastLook;
 
 use crate::{
-    Action, Changes, Compensation, CompensationStatus as C, DiscrepancyStatus as D, Rule, Stamp,
+    Action, Changes, Compensation, CompensationStatus as C, DiscrepancyStatus as D, Stamp,
     book::{Book, Chore, rows},
     case::Case,
     look::Looked,
     rule::{Facts, Policy},
-    run::Basis,
     worker::{PATIENCE, Worker},
 };
-
-/// The attempts that are under way at once.
-const SIDE_BY_SIDE: usize = 8;
-/// For how long a look counts as just made.
-const FRESH: Duration = Duration::from_secs(1);
-/// How long the last look before an attempt may take, unless the rule allows its attempts more.
-const LOOK_LIMIT: Duration = Duration::from_secs(30);
-
-/// How an attempt ended.
-enum Attempted {
-    Done,
-    /// It had no effect, since the evidence or the worker changed under it.
-    Overtaken,
-    /// It had no effect.
-    Refused(Error),
-    /// It may have had one.
-    Unknown(Error),
-}
-
-/// A compensation that may go ahead.
-struct Task<'a> {
-    rule: &'a Rule,
-    /// With its idempotency key filled in.
-    action: Action,
-    place: String,
-    key: String,
-    /// Whether an earlier attempt may have taken effect.
-    is_repeat: bool,
-}
 
 /// What a batch's look gave.
 struct Checked {
     looked: Looked,
     files: Vec<Stamp>,
-    began: Instant,
+    took: Duration,
     ended: Instant,
     /// For SQL that was attempted before, by discrepancy: whether it committed.
     applied: HashMap<i64, bool>,
@@ -115,7 +84,7 @@ impl Worker {
         let files = self.refresh_files(&acting).await?;
         let began = Instant::now();
         let looked = self.look(&ids, true).await?;
-        Ok(Checked { looked, files, began, ended: Instant::now(), applied })
+        Ok(Checked { looked, files, took: began.elapsed(), ended: Instant::now(), applied })
     }
 
     async fn proceed(
@@ -144,55 +113,15 @@ impl Worker {
         book.save(&mut cases).await?;
         *changes += book.commit().await?;
         drop(session);
-        let Checked { looked, files, began, .. } = match checked {
+        let checked = match checked {
             Ok(checked) => checked,
             Err(error) => return if error.cause() == Cause::Outage { Err(error) } else { Ok(()) },
         };
 
-        let last_look =
-            |(run, basis): (&i64, &Basis)| (*run, LastLook::new(&self.job, &basis.layout, &files));
-        let last_looks: HashMap<_, _> = looked.bases.iter().map(last_look).collect();
-        let mut attempts = Vec::new();
-        for (item, at, task) in &tasks {
-            let case = &cases[*at];
-            let attempt = self.attempt_task(item, case, task, &last_looks[&case.discrepancy.run], began);
-            attempts.push(async move { (id(item), (attempt.await, task.is_repeat)) });
-        }
-        let one_writer = |task: &Task<'_>| matches!(task.action, Action::Sql { on, .. } if self.targets[on as usize].iter().any(|it| it.dialect() == Dialect::Sqlite));
-        let width = if tasks.iter().any(|(_, _, task)| one_writer(task)) { 1 } else { SIDE_BY_SIDE };
-        let outcomes = stream::iter(attempts).buffer_unordered(width).collect().await;
+        let tasks: Vec<_> = tasks.iter().map(|(item, at, task)| (*item, &cases[*at], &**task)).collect();
+        let outcomes = self.attempt_all(&tasks, &checked).await;
         self.record(&tasks.iter().map(|(item, ..)| (*item).clone()).collect::<Vec<_>>(), outcomes, changes)
             .await
-    }
-
-    /// `looked_at` is when the look at the task's batch began. Its turn may come long after that.
-    async fn attempt_task(
-        &self,
-        item: &Item,
-        case: &Case,
-        task: &Task<'_>,
-        last_look: &LastLook,
-        looked_at: Instant,
-    ) -> Attempted {
-        let (limit, is_sql) = (task.rule.timeout, matches!(task.action, Action::Sql { .. }));
-        if !is_sql || looked_at.elapsed() > FRESH {
-            match tokio::time::timeout(limit.max(LOOK_LIMIT), last_look.confirms_both(case)).await {
-                Ok(Ok(true)) => {}
-                Ok(Ok(false)) => return Attempted::Overtaken,
-                Ok(Err(error)) => return Attempted::Refused(error),
-                Err(_) => {
-                    return Attempted::Refused(Error::Unavailable("the sides did not answer in time".into()));
-                }
-            }
-        }
-        let attempt = async {
-            match is_sql {
-                true => self.apply(item, case, last_look, task.action.clone(), &task.key).await,
-                false => self.call(item, case, task).await,
-            }
-        };
-        let late = |_| Attempted::Unknown(Error::Later(format!("it took longer than {limit:?}")));
-        tokio::time::timeout(limit, attempt).await.unwrap_or_else(late)
     }
 
     /// The cases of those items that are still ours.
@@ -264,7 +193,7 @@ impl Worker {
                 if let Some(history) = checked.looked.histories.get(&case.discrepancy.id) {
                     case.settle_key(&proposal, history);
                 }
-                let task = self.task(rule, case, layout)?;
+                let task = Task::new(rule, &self.job, case, layout)?;
                 return self.start(item, task, book, case).await;
             }
             (None, _) => "the rules give another action now",
@@ -272,14 +201,6 @@ impl Worker {
         case.abandon(obstacle);
         checked.looked.follow_rules(&self.job, case)?;
         Ok(Next::Nothing)
-    }
-
-    fn task<'a>(&self, rule: &'a Rule, case: &Case, layout: &Layout) -> Result<Task<'a>> {
-        let (key, is_repeat) =
-            due(case).map(|it| (it.idempotency_key.clone(), it.unconfirmed)).unwrap_or_default();
-        let (action, place) =
-            rule.remedy.render(&self.job, &Facts::new(&case.discrepancy, layout)?.keyed(&key))?;
-        Ok(Task { rule, action, place, key, is_repeat })
     }
 
     async fn start<'a>(

@@ -174,7 +174,10 @@ async fn a_call_that_waited_behind_slow_ones_looks_at_both_sides_again() {
         job.run("payments", Scope::date(DAYS[0])).await.unwrap();
         provider.stall(true);
         let meanwhile = async {
+            let began = std::time::Instant::now();
             until("the first calls are under way", async || provider.calls().len() == 8).await;
+            // They must be slower than the look before them was, however busy the machine is.
+            tokio::time::sleep(began.elapsed()).await;
             match bill_changes {
                 true => shop.edit_bill(0, |bill| bill.replace("10.00", "11.000")),
                 false => shop.db.run("UPDATE payments SET amount = 10").await,

@@ -24,6 +24,7 @@ async fn an_amount_that_is_not_known_takes_the_strictest_tier() {
     shop.pay(0, "1 5000000 EUR 10:00").await;
     reconcile(&shop.reconciler_from(&config).unwrap(), 0).await;
     assert_eq!([needed(&shop, &shop.desk, 101).await, needed(&shop, &shop.desk, 1).await], [3, 1]);
+    assert_eq!(shop.discrepancy(1).await.stake.currency, "EUR");
 }
 
 #[tokio::test]
