@@ -3,7 +3,7 @@
 use std::{borrow::Cow, collections::HashMap, str::FromStr, sync::Arc};
 
 use evenkeel_outbox::wire::json_text;
-use evenkeel_store::{Link, Value, rehearse, sql};
+use evenkeel_store::{Link, Value, rehearse, run_statement};
 use serde_json::value::RawValue;
 use tokio::sync::OnceCell;
 
@@ -103,12 +103,10 @@ struct SqlHandler {
 
 impl SqlHandler {
     async fn handle(&self, message: &Received, mut link: Link<'_>) -> Result<(), Failure> {
-        let mut query = sql(&self.statement).verbatim();
-        for argument in &self.arguments {
-            query = query.bind(Value::Text(argument.value(message)?));
-        }
+        let values =
+            self.arguments.iter().map(|it| it.value(message).map(Value::Text)).collect::<Result<_, _>>()?;
         self.rehearsed.get_or_try_init(|| rehearse(&mut link, &self.statement, self.arguments.len())).await?;
-        Ok(query.execute(&mut link).await.map(drop)?)
+        Ok(run_statement(&mut link, &self.statement, values).await.map(drop)?)
     }
 }
 

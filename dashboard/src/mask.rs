@@ -4,7 +4,7 @@
 //! their names, and then in all other text of the reply. A reply that has text but not the record that it was made
 //! from brings that along as its [`CONTEXT`].
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use evenkeel_reconciler::{Reconciler, Run};
 use evenkeel_store::{
@@ -92,19 +92,44 @@ impl Mask {
         json!({ KNOWN: self.values(&contents) })
     }
 
-    /// Adds to the context of each message that a compensation has published. Its rule may have put a masked value
-    /// into the key or under another name, which only its discrepancy can tell.
-    pub(crate) async fn trace_repairs(&self, reply: &mut Value) -> Result<()> {
+    /// Gives the records in a reply the context that their own members lack.
+    pub(crate) async fn add_contexts(&self, reply: &mut Value) -> Result<()> {
+        self.add_earlier_evidence(reply).await?;
+        self.trace_repairs(reply).await
+    }
+
+    /// A discrepancy's key may have a masked value in it that only a row which is gone can tell.
+    async fn add_earlier_evidence(&self, reply: &mut Value) -> Result<()> {
+        let mut discrepancies = Vec::new();
+        find(reply, "opens_at", &mut discrepancies);
+        let ids: Vec<_> = discrepancies.iter().filter_map(|it| it["id"].as_i64()).collect();
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let mut known = HashMap::<i64, Vec<String>>::new();
+        for (id, evidence) in self.reconciler.desk().earlier_evidence(&ids).await? {
+            known.entry(id).or_default().extend(self.values(&json!(evidence)));
+        }
+        for discrepancy in discrepancies {
+            if let Some(values) = discrepancy["id"].as_i64().and_then(|id| known.get(&id)) {
+                add_known(discrepancy, values);
+            }
+        }
+        Ok(())
+    }
+
+    /// The rule that published a message may have put a masked value into its key or under another name, which only its
+    /// discrepancy can tell.
+    async fn trace_repairs(&self, reply: &mut Value) -> Result<()> {
         let mut messages = Vec::new();
-        find_messages(reply, &mut messages);
+        find(reply, "topic", &mut messages);
         let ids: Vec<_> =
             messages.iter().filter_map(|message| Some(message["id"].as_str()?.into())).collect();
         for (id, discrepancy) in self.reconciler.origins_of_messages(&ids).await? {
             let values =
                 self.values(&json!(self.reconciler.desk().as_stored().discrepancy(discrepancy).await?));
             for message in messages.iter_mut().filter(|message| message["id"] == id) {
-                let context = message.remove(CONTEXT);
-                message.insert(CONTEXT.into(), json!([context, { KNOWN: values }]));
+                add_known(message, &values);
             }
         }
         Ok(())
@@ -156,16 +181,22 @@ impl Mask {
     }
 }
 
-fn find_messages<'a>(reply: &'a mut Value, found: &mut Vec<&'a mut Map<String, Value>>) {
+fn add_known(record: &mut Map<String, Value>, values: &[String]) {
+    let context = record.remove(CONTEXT);
+    record.insert(CONTEXT.into(), json!([context, { KNOWN: values }]));
+}
+
+/// Finds the records that have an id and this member.
+fn find<'a>(reply: &'a mut Value, member: &str, found: &mut Vec<&'a mut Map<String, Value>>) {
     match reply {
-        Value::Object(members) => match members.contains_key("id") && members.contains_key("topic") {
+        Value::Object(members) => match members.contains_key("id") && members.contains_key(member) {
             true => found.push(members),
             false => {
                 let ours = members.iter_mut().filter(|(name, _)| !DATA.contains(&name.as_str()));
-                ours.for_each(|(_, member)| find_messages(member, found));
+                ours.for_each(|(_, value)| find(value, member, found));
             }
         },
-        Value::Array(items) => items.iter_mut().for_each(|item| find_messages(item, found)),
+        Value::Array(items) => items.iter_mut().for_each(|item| find(item, member, found)),
         _ => {}
     }
 }

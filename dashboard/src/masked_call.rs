@@ -28,7 +28,7 @@ where
     for name in REMARKS {
         if let Some(remark) = call.text(name) {
             let mut subjects = subjects(path, &call).await?;
-            mask.trace_repairs(&mut subjects).await?;
+            mask.add_contexts(&mut subjects).await?;
             let remark = Secrets::from_iter(mask.values(&subjects)).hide(remark);
             call.input.insert(name.into(), remark.into());
         }
@@ -36,7 +36,7 @@ where
     let caller = call.clone();
     let mut reply = operation(call).await?;
     add_audited_records(&caller, &mut reply).await;
-    mask.trace_repairs(&mut reply).await?;
+    mask.add_contexts(&mut reply).await?;
     Ok(reply)
 }
 

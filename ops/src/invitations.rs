@@ -175,10 +175,11 @@ impl Users {
         invitation.check(code)?;
 
         let user = User::new(&invitation.name, invitation.role)?;
+        let sponsor = invitation.sponsor(&mut tx).await?;
         end_access(&mut tx, user.name()).await?;
-        if invitation.confirmed_by.is_none() {
-            let sponsor = sql("INSERT INTO evenkeel_sponsors (name, sponsor) VALUES ($1, $2)");
-            sponsor.bind(user.name()).bind(&invitation.invited_by).execute(&mut tx).await?;
+        if let Some(sponsor) = sponsor {
+            let mark = sql("INSERT INTO evenkeel_sponsors (name, sponsor) VALUES ($1, $2)");
+            mark.bind(user.name()).bind(sponsor).execute(&mut tx).await?;
         }
         if invitation.present_role.is_some() {
             let update = sql("UPDATE evenkeel_users SET role = $2, password_hash = $3 WHERE name = $1");
@@ -194,6 +195,16 @@ impl Users {
 }
 
 impl Invitation {
+    /// The one person on whose word the account would rest. Two accounts that may be one person's are no two people.
+    async fn sponsor(&self, tx: &mut Tx<'_>) -> Result<Option<String>> {
+        let inviter = possible_holder(tx, &self.invited_by).await?;
+        let is_alone = match &self.confirmed_by {
+            None => true,
+            Some(second) => self.code_digest.is_some() && possible_holder(tx, second).await? == inviter,
+        };
+        Ok(is_alone.then_some(inviter))
+    }
+
     fn check(&self, code: &str) -> Result<()> {
         if !self.needs_code || self.code_digest == Some(code_digest(code)) {
             return Ok(());
@@ -268,4 +279,11 @@ async fn by_id(on: &mut impl Executor, id: i64) -> Result<Invitation> {
             "there is no invitation {id}: it was accepted, replaced or cancelled, or has expired"
         ))
     })
+}
+
+/// An account's sponsor, or else its own name.
+async fn possible_holder(tx: &mut Tx<'_>, name: &str) -> Result<String> {
+    let sponsor =
+        sql("SELECT sponsor FROM evenkeel_sponsors WHERE name = $1").bind(name).column(tx).await?.pop();
+    Ok(sponsor.unwrap_or_else(|| name.into()))
 }

@@ -104,5 +104,6 @@ pub use supervisor::Supervisor;
 pub use url::{DatabaseUrl, InvalidUrl};
 pub use user_transaction::{
     AbandonedTransaction, PreparedTransaction, TransactionOptions, UserTransaction, refuses_commit,
+    run_statement,
 };
 pub use value::Value;

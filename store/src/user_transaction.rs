@@ -20,7 +20,7 @@ use std::{
 
 use sqlx::error::DatabaseError;
 
-use crate::{Cause, Database, Dialect, Error, Executor, Link, Result, Session, Tx, sql};
+use crate::{Cause, Database, Dialect, Error, Executor, Link, Result, Session, Sql, Tx, Value, sql};
 
 /// The setting that the cursor's query asks for, which no server has.
 const MISSING_SETTING: &str = "evenkeel_refuses_this_commit";
@@ -198,6 +198,41 @@ fn begin_on_mysql(options: TransactionOptions<'_>, patience: Duration, name: &st
 fn has_code(error: &Error, codes: &[&str]) -> bool {
     let Error::Database(sqlx::Error::Database(refusal)) = error else { return false };
     refusal.code().is_some_and(|code| codes.contains(&&*code))
+}
+
+/// Runs a user's statement within a [`UserTransaction`], and counts the rows that it changed.
+///
+/// A procedure on MySQL can catch the refusal of its own `START TRANSACTION` or `COMMIT`, and return as if it had done
+/// its work. The server counts such statements even when it refuses them, and that is then an error here.
+pub async fn run_statement(on: &mut impl Executor, text: &str, values: Vec<Value<'_>>) -> Result<u64> {
+    let statement = values.into_iter().fold(sql(text).verbatim().patient(), Sql::bind);
+    let calls = || {
+        text.split(|it: char| !it.is_alphanumeric() && it != '_')
+            .any(|word| word.eq_ignore_ascii_case("call"))
+    };
+    if on.dialect() != Dialect::MySql || !calls() {
+        return statement.execute(on).await;
+    }
+    let before = refusable_statements(on).await?;
+    let changed = statement.execute(on).await?;
+    if refusable_statements(on).await? != before {
+        return Err(Error::Invalid(
+            "the procedure caught an error of its own and did not do all its work: code that runs in evenkeel's \
+             transaction must not commit it, roll it back or start another, as DDL does too"
+                .into(),
+        ));
+    }
+    Ok(changed)
+}
+
+/// How often this connection has tried each statement that an XA transaction refuses.
+async fn refusable_statements(on: &mut impl Executor) -> Result<Vec<String>> {
+    // A temporary table is counted as any other, and only a recent MySQL refuses it.
+    let counters = sql("SHOW SESSION STATUS
+                        WHERE Variable_name IN ('Com_begin', 'Com_commit', 'Com_rollback', 'Com_lock_tables',
+                                                'Com_truncate', 'Com_alter_table')
+                        /*!80029 OR Variable_name = 'Com_create_table' AND @@xa_detach_on_prepare */");
+    counters.verbatim().unprepared_rows(on).await?.iter().map(|row| row.get(1)).collect()
 }
 
 /// Whether this is how a server refuses to let users' code end a [`UserTransaction`].

@@ -1,8 +1,9 @@
 //! Users' code cannot commit the transaction that it runs in. What a server cannot refuse or undo is left to a person.
 
-use evenkeel_consumer::DeadLetterFilter;
+use evenkeel_consumer::{Consumer, DeadLetterFilter, Local};
 use evenkeel_coordinator::{Branch, Coordinator, Failure, Guard, Outcome};
 use evenkeel_ops::Role;
+use evenkeel_outbox::Relay;
 use evenkeel_reconciler::{Compensation, CompensationStatus};
 use evenkeel_store::{Backend, Dialect, Error, Link, sql};
 use evenkeel_tests::{Db, Server, until};
@@ -69,6 +70,30 @@ async fn a_compensation_that_commits_has_no_effect(db: Db) {
     assert_eq!(shop.db.effects().await, []);
     assert_eq!((failed.status, failed.unconfirmed), (CompensationStatus::Failed, false));
     assert!(failed.error.as_ref().unwrap().contains("must not commit"), "{failed:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_procedure_that_swallows_the_refusal_of_its_commit_is_not_taken_for_done() {
+    for server in [Server::MySql, Server::MariaDb] {
+        for refused in ["START TRANSACTION", "TRUNCATE payments"] {
+            let shop = Merchant::on(server).await;
+            let body = format!(
+                "DECLARE EXIT HANDLER FOR SQLEXCEPTION SELECT 'failed'; {refused}; INSERT INTO effects (n) VALUES (1)"
+            );
+            let grant = format!("GRANT EXECUTE ON PROCEDURE refund TO {}", shop.db.name);
+            shop.db.run(&format!("CREATE PROCEDURE refund(id TEXT) BEGIN {body}; END; {grant}")).await;
+            let failed = compensate(&shop, "/* refund */ call refund($1)", "expect_rows = 'any'").await;
+            assert_eq!(failed.status, CompensationStatus::Failed, "{refused}");
+            assert!(failed.error.as_ref().unwrap().contains("must not commit"), "{failed:?}");
+
+            shop.db.enqueue_numbers("orders", 0..1, 1).await;
+            let (topics, args) = (["orders".into()], ["id".into()]);
+            let consumer =
+                Consumer::sql(shop.db.app.clone(), "billing", &topics, "CALL refund(?)", &args).unwrap();
+            Relay::new(&shop.db.app).drain(&mut Local::new().consumer(consumer).unwrap()).await.unwrap();
+            assert_eq!(shop.db.json("dead-letters list").await.len(), 1, "{refused}");
+        }
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

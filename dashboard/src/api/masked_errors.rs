@@ -63,7 +63,7 @@ pub(super) async fn groups(dashboard: &Dashboard, of_consumers: bool) -> Result<
 async fn label(dashboard: &Dashboard, mut example: Value) -> Result<String> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let real = text(&example["error"]);
-    dashboard.mask.trace_repairs(&mut example).await?;
+    dashboard.mask.add_contexts(&mut example).await?;
     dashboard.mask.apply(&mut example);
     Ok(match text(&example["error"]) {
         shown if shown == real => real,

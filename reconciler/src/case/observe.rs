@@ -4,7 +4,9 @@ use evenkeel_compare::{Hand, Kind};
 use evenkeel_store::Result;
 
 use super::{Case, Finding, Look, wait_ends};
-use crate::{Action, Compensation, CompensationStatus as C, DiscrepancyStatus as D, Evidence, Happened};
+use crate::{
+    Action, Compensation, CompensationStatus as C, DiscrepancyStatus as D, Evidence, Happened, Json,
+};
 
 impl Case {
     /// Takes in a finding, unless a later look has been taken in.
@@ -122,8 +124,11 @@ impl Case {
     }
 
     /// Closes it because its period has been compared under another key, which has its own discrepancies.
-    pub(crate) fn retire(&mut self) {
+    pub(crate) fn retire(&mut self) -> Result<()> {
         self.resolve("the job has another key now");
+        // Should the old key come back, the same rows are news again.
+        self.discrepancy.evidence = Json::of(&Evidence::default())?;
+        Ok(())
     }
 
     fn resolve(&mut self, how: &str) {

@@ -10,6 +10,7 @@ use crate::{
     history::History,
     proof::{Proof, Verdict},
     rule::{Facts, Proposal},
+    run::Basis,
 };
 
 /// All that the rules are followed on, beside the case itself.
@@ -28,6 +29,14 @@ pub(crate) struct Grounds<'a> {
 /// The status of a compensation that has its approvals.
 pub(super) fn cleared(action: &Action) -> C {
     if matches!(action, Action::Manual { .. }) { C::Manual } else { C::Approved }
+}
+
+fn unread(period: &str) -> String {
+    format!("{period} has not been compared, and may have the row")
+}
+
+fn warning(doubt: String) -> String {
+    format!("check it first, since {doubt}")
 }
 
 impl Case {
@@ -52,19 +61,10 @@ impl Case {
             |new: &Proposal| self.current().any(|it| it.status == C::Rejected && it.digest == new.digest);
         let Some(proposal) = proposal.filter(|new| !is_new || !was_rejected(new)) else { return Ok(()) };
 
-        let (unproven, awaited) = match verdict {
-            Verdict::Proven => (None, None),
-            Verdict::Doubt(doubt) => (Some(doubt), None),
-            Verdict::Awaits(period) => (None, Some(period).filter(|_| !grounds.looks_ahead)),
-        };
-        let is_unknown = layout.amount.is_some() && self.discrepancy.stake.amount.is_none();
-        let doubt = (grounds.doubt.map(String::from))
-            .or_else(|| self.discrepancy.doubt.clone())
-            .or(unproven)
-            .or_else(|| is_unknown.then(|| "its amount is not known".into()))
-            .or_else(|| self.doubt_from_history(&proposal, history));
+        let awaited = verdict.awaited().filter(|_| !grounds.looks_ahead);
+        let doubt = self.doubt(&proposal, grounds.doubt, layout, &verdict, history);
         if is_new {
-            if let (0, None, Some(period)) = (proposal.needed, &doubt, &awaited) {
+            if let (0, None, Some(period)) = (proposal.needed, &doubt, awaited) {
                 self.wait_for(period, job);
                 return Ok(());
             }
@@ -72,9 +72,7 @@ impl Case {
         }
         // A task that people have been given is not taken back only because its periods are no longer remembered.
         let is_given = self.active().is_some_and(|it| it.status == C::Manual);
-        let unread = awaited
-            .filter(|_| !is_given)
-            .map(|period| format!("{period} has not been compared, and may have the row"));
+        let unread = awaited.filter(|_| !is_given).map(unread);
         let clash = self.active().and_then(|it| history.clash(it));
         let clash = clash.map(|it| format!("compensation {} of the job {} looks the same", it.id, it.job));
         match (doubt.or(clash).or(unread), proposal.needed) {
@@ -83,6 +81,33 @@ impl Case {
             (doubt, _) => self.warn_approvers(doubt),
         }
         Ok(())
+    }
+
+    /// What an approver should know of a compensation that a person proposes.
+    pub(crate) fn warning(
+        &self,
+        proposal: &Proposal,
+        basis: &Basis,
+        verdict: &Verdict,
+        history: &History,
+    ) -> Option<String> {
+        let doubt = self.doubt(proposal, basis.doubt(), &basis.layout, verdict, history);
+        doubt.or(verdict.awaited().map(unread)).map(warning)
+    }
+
+    /// The weightiest reason not to make this repair. `given` is what speaks against the run or the look.
+    fn doubt(
+        &self,
+        proposal: &Proposal,
+        given: Option<&str>,
+        layout: &Layout,
+        verdict: &Verdict,
+        history: &History,
+    ) -> Option<String> {
+        let is_unknown = layout.amount.is_some() && self.discrepancy.stake.amount.is_none();
+        let doubt = given.or(self.discrepancy.doubt.as_deref()).or(verdict.doubt());
+        let doubt = doubt.or(is_unknown.then_some("its amount is not known"));
+        doubt.map(String::from).or_else(|| self.doubt_from_history(proposal, history))
     }
 
     fn wants_a_rule(&self) -> bool {
@@ -127,7 +152,7 @@ impl Case {
     fn warn_approvers(&mut self, doubt: Option<String>) {
         self.update(|it| {
             if it.status == C::Proposed {
-                it.note = doubt.map(|doubt| format!("check it first, since {doubt}"));
+                it.note = doubt.map(warning);
             }
         });
     }

@@ -50,6 +50,18 @@ impl Desk {
         rows::discrepancies(select, &mut self.database.session().await?).await
     }
 
+    /// The evidence that these discrepancies had before their present one, each with its discrepancy's number.
+    pub async fn earlier_evidence(&self, ids: &[i64]) -> Result<Vec<(i64, Json<Evidence>)>> {
+        let select = sql(
+            "SELECT discrepancy, evidence FROM evenkeel_events WHERE discrepancy = ANY($1) AND evidence IS NOT NULL",
+        );
+        let rows = select
+            .bind(Value::list(ids.iter().copied().chain([0])))
+            .rows(&mut self.database.session().await?)
+            .await?;
+        rows.iter().map(|row| Ok((row.get(0)?, Json::written(row.get(1)?)))).collect()
+    }
+
     /// One discrepancy, with its compensations and its timeline.
     pub async fn discrepancy(&self, id: i64) -> Result<Dossier> {
         let of_it = || rows::select_compensations().and("discrepancy = ?", Some(id)).push("ORDER BY id");

@@ -2,13 +2,14 @@
 //! so the rules about who may do what stand once.
 
 mod lists;
+mod propose;
 mod recheck;
 mod search;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use evenkeel_ops::{Act, Role, User, remark};
-use evenkeel_store::{Database, Error, Result, Seen, quoted, sql};
+use evenkeel_store::{Database, Error, Result, Seen, sql};
 pub use lists::Dossier;
 use recheck::Depth;
 pub use search::{CompensationFilter, DiscrepancyFilter};
@@ -16,7 +17,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Compensation, CompensationStatus, Discrepancy, DiscrepancyStatus, Happened, Reconciler,
+    Compensation, CompensationStatus, Discrepancy, DiscrepancyStatus, Happened,
     book::Book,
     case::Case,
     rule::{Facts, Policy, Proposal},
@@ -25,7 +26,7 @@ use crate::{
 };
 
 /// Reads runs, discrepancies and compensations, and records people's decisions with an entry in the audit log.
-/// It makes no compensation: a [`Reconciler`] does.
+/// It makes no compensation: a [`Reconciler`](crate::Reconciler) does.
 #[derive(Clone, Debug)]
 pub struct Desk {
     database: Database,
@@ -57,7 +58,7 @@ struct Decision<'a> {
 }
 
 impl Desk {
-    /// The desk of this database. Prefer [`Reconciler::desk`], which knows the jobs: this one cannot read their sides
+    /// The desk of this database. Prefer [`Reconciler::desk`](crate::Reconciler::desk), which knows the jobs: this one cannot read their sides
     /// before a person acts on a manual compensation, and only notices a file that was replaced.
     pub fn new(database: impl Into<Database>) -> Self {
         Self::with_jobs(database, BTreeMap::new())
@@ -163,59 +164,6 @@ impl Desk {
             compensation: None,
         };
         Ok(self.decide(decision, |case, _, _| case.reopen(by, reason)).await?.discrepancy)
-    }
-
-    /// Puts another compensation in place of a discrepancy's present one: that of the named rule, or with none, a
-    /// task for a person whose instructions are the reason. It needs at least the approvals of the rules' own choice,
-    /// and at least one, from others than `by`.
-    pub async fn propose(
-        &self,
-        by: &User,
-        id: i64,
-        version: Option<i64>,
-        rule: Option<&str>,
-        reason: &str,
-    ) -> Result<Compensation> {
-        by.require_person(Role::Operator)?;
-        let reason = remark("reason", reason)?;
-        self.store_policy_for(id).await?;
-        let propose = |case: &mut Case, policy: &Policy, basis: &Basis| {
-            case.expect_undecided(version)?;
-            if case.discrepancy.status == DiscrepancyStatus::Waiting {
-                return Err(Error::Conflict(format!(
-                    "discrepancy {id} is still waiting, and may close by itself"
-                )));
-            }
-            let facts = Facts::new(&case.discrepancy, &basis.layout)?;
-            let proposal = match rule {
-                None => Proposal::manual("by hand", reason.into(), 0, &facts)?,
-                Some(name) => {
-                    let unknown =
-                        || Error::Missing(format!("the job {} is not configured here", case.discrepancy.job));
-                    let job = &self.workers.get(&case.discrepancy.job).ok_or_else(unknown)?.job;
-                    let rule = job.rule_named(name).filter(|rule| rule.suits(case.discrepancy.kind));
-                    let unfit = || {
-                        Error::Invalid(format!(
-                            "the job has no rule {} for {}",
-                            quoted(name),
-                            case.discrepancy.kind
-                        ))
-                    };
-                    rule.ok_or_else(unfit)?.propose(job, &facts)?
-                }
-            };
-            let needed = proposal.needed.max(policy.needed(&facts));
-            case.propose(Proposal { needed, ..proposal }, by, reason)
-        };
-        let decision = Decision {
-            by,
-            action: "compensation.propose",
-            reason: Some(reason),
-            discrepancy: id,
-            compensation: None,
-        };
-        let proposed = self.decide(decision, propose).await?.compensations.pop();
-        proposed.ok_or_else(|| Error::Missing(format!("there is no discrepancy {id}")))
     }
 
     /// Adds a comment to the timeline.
@@ -335,18 +283,4 @@ fn state(case: &Case, compensation: Option<i64>) -> Value {
     let concerned =
         compensation.and_then(|id| case.compensations.iter().find(|it| it.id == id)).or(case.active());
     json!({ "discrepancy": case.discrepancy, "compensation": concerned })
-}
-
-impl Reconciler {
-    /// Proposes another compensation, as [`Desk::propose`] does.
-    pub async fn propose(
-        &self,
-        by: &User,
-        id: i64,
-        version: Option<i64>,
-        rule: Option<&str>,
-        reason: &str,
-    ) -> Result<Compensation> {
-        self.desk().propose(by, id, version, rule, reason).await
-    }
 }

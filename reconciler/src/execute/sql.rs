@@ -13,7 +13,8 @@ use std::time::Duration;
 
 use evenkeel_compare::Hand;
 use evenkeel_store::{
-    Database, Dialect, Error, Item, Result, Session, TransactionOptions, Tx, UserTransaction, rehearse, sql,
+    Database, Dialect, Error, Item, Result, Session, TransactionOptions, Tx, UserTransaction, rehearse,
+    run_statement, sql,
 };
 
 use super::{Attempted, last_look::LastLook};
@@ -109,12 +110,10 @@ impl Worker {
                 return tx.rollback().await.map(|()| Attempted::Done);
             }
             rehearse(&mut tx, &statement, args.len()).await?;
-            let statement = args
-                .into_iter()
-                .fold(sql(statement).verbatim().patient(), |statement, (_, value)| statement.bind(value));
+            let values = args.into_iter().map(|(_, value)| value.into()).collect();
             may_have_effect = true;
             let verdict = async {
-                let changed = statement.execute(&mut tx).await?;
+                let changed = run_statement(&mut tx, &statement, values).await?;
                 if !last_look.confirms(on, case).await?
                     || !item.is_ours(&mut self.database.session().await?).await?
                 {

@@ -23,6 +23,16 @@ pub(crate) enum Verdict {
     Doubt(String),
 }
 
+impl Verdict {
+    pub(crate) fn awaited(&self) -> Option<&str> {
+        if let Self::Awaits(period) = self { Some(period) } else { None }
+    }
+
+    pub(crate) fn doubt(&self) -> Option<&str> {
+        if let Self::Doubt(doubt) = self { Some(doubt) } else { None }
+    }
+}
+
 /// What is remembered of a job's periods, as far as it concerns some keys.
 #[derive(Debug, Default)]
 pub(crate) struct Proof {

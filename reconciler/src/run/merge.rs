@@ -178,7 +178,7 @@ impl Merge<'_> {
             let is_unsettled = matches!(case.discrepancy.status, D::Waiting | D::Open);
             let is_covered = self.period().is_none() || case.discrepancy.period.as_deref() == self.period();
             if is_unsettled && is_covered && !self.one_key {
-                case.retire();
+                case.retire()?;
                 cases.push(case);
             }
         }

@@ -91,14 +91,18 @@ fn config(db: &Db, provider: &Endpoint) -> String {
 }
 
 fn write_payments(db: &Db, card_of_2: &str) {
-    let bill =
+    let mut bill =
         format!("id,PAN,amount,memo\n1,{STEM} D4,11.00,paid by {RESPELLED}-d4\n2,{STEM} {card_of_2},5.00,\n");
+    // Its discrepancy outlives this row, which alone tells that the key has a card's number in it.
+    if !db.folder.path().join("payments.csv").exists() {
+        bill += &format!("{RESPELLED}-k2-R7,{STEM} K2,1.00,\n");
+    }
     std::fs::write(db.folder.path().join("payments.csv"), bill).unwrap();
 }
 
 async fn plant(db: &Db) {
     db.create_table("cards", "card_number TEXT, amount NUMERIC(12,2), memo TEXT").await;
-    db.create_table("payments", "id BIGINT, card_number TEXT, amount NUMERIC(12,2), memo TEXT").await;
+    db.create_table("payments", "id TEXT, card_number TEXT, amount NUMERIC(12,2), memo TEXT").await;
     db.run(&format!("INSERT INTO cards VALUES ('{STEM} A1', 10, 'for {RESPELLED}-a1')")).await;
     db.run(&format!("INSERT INTO payments VALUES (1, '{STEM} C3', 10, NULL)")).await;
     let write = |name, text: String| std::fs::write(db.folder.path().join(name), text).unwrap();

@@ -171,6 +171,13 @@ async fn the_first_admin_brings_in_one_approver_alone_and_no_more(db: Db) {
     let eve = invite(&mut ada, "/users", json!({ "name": "eve", "role": "approver" })).await;
     let (bob, eve) = tokio::join!(site.accept(&bob, ""), site.accept(&eve, ""));
     assert!(bob.is_some() != eve.is_some());
+
+    // The one who got in may be Ada herself, so whoever those two let in rests on her word as well.
+    let carol = invite(&mut ada, "/users", json!({ "name": "carol", "role": "approver" })).await;
+    let confirmed = confirm(&mut site.program(if bob.is_some() { "bob" } else { "eve" }).await, &carol).await;
+    site.accept(&carol, confirmed.json()["code"].as_str().unwrap()).await.unwrap();
+    let accounts = users.list().await.unwrap();
+    assert_eq!(accounts.iter().find(|it| it.name == "carol").unwrap().sponsor.as_deref(), Some("ada"));
 }
 
 #[tokio::test(flavor = "multi_thread")]

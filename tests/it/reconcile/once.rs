@@ -88,6 +88,15 @@ async fn what_waited_under_an_old_key_is_neither_refunded_nor_in_the_way() {
     assert_eq!(shop.db.count("evenkeel_discrepancies WHERE status <> 'resolved'").await, 1);
 }
 
+#[tokio::test]
+async fn a_difference_is_open_again_when_the_job_goes_back_to_its_old_key() {
+    let (shop, _provider, config) = unbilled(Db::new(Server::Sqlite).await).await;
+    for config in [config.clone(), keyed_by_currency_too(&config), config] {
+        let outcome = reconcile(&shop.reconciler_from(&config).unwrap(), 1).await;
+        assert_eq!(outcome.open + outcome.waiting, 1);
+    }
+}
+
 async fn after_a_change_to_its_definition_a_job_only_proposes_for_the_periods_that_ran(db: Db) {
     let shop = Merchant::new(db).await;
     let config = shop.config("", &automatic(CORRECT));

@@ -67,4 +67,10 @@ async fn ignoring_and_writing_off_can_be_undone() {
     );
     assert_eq!(shop.db.json("audit list --action discrepancy.reopen").await.len(), 2);
     shop.check_tallies().await;
+
+    let id = shop.discrepancy(101).await.id;
+    for _ in 0..2 {
+        let own = job.propose(&approver("ada"), id, None, Some("correct"), "please pay").await.unwrap();
+        assert_eq!(own.note.unwrap(), "please pay (check it first, since people once chose to ignore it)");
+    }
 }
