@@ -185,6 +185,32 @@ impl Worker {
         sql(write).bind(&self.name).bind(policy).patient().execute(&mut session).await.map(drop)
     }
 
+    /// The latest periods of these sides that were compared before the job's present definition, while their keys
+    /// would still be remembered had it been in force.
+    pub(crate) async fn inherited_periods(&self, on: &mut impl Executor) -> Result<Vec<String>> {
+        let all = Definitions::read(on).await?;
+        let Some(Version { defined_at, definition }) =
+            all.0.get(&self.name).and_then(|versions| versions.last())
+        else {
+            return Ok(Vec::new());
+        };
+        let term = keys::term(&self.job);
+        if *defined_at + term < Timestamp::now() {
+            return Ok(Vec::new());
+        }
+        let had_these_sides = |job: &&str| {
+            *job == self.name
+                || all.of(job).next().is_none()
+                || all.of(job).any(|it| it.sides == definition.sides)
+        };
+        let periods = sql("SELECT DISTINCT period FROM evenkeel_runs
+                           WHERE job = ANY($1) AND period <> '' AND status = 'succeeded' AND record_key IS NULL
+                             AND started_at < $2 AND started_at > {now + $3}
+                           ORDER BY period DESC LIMIT 40");
+        let jobs = Value::list(all.jobs().filter(had_these_sides));
+        periods.bind(jobs).bind(*defined_at).bind(Value::ago(term)).column(on).await
+    }
+
     /// Whether this period was compared before the job's definition changed. What was repaired then may look like
     /// another record now. Without a period, only the first run after the change is in that position.
     pub(crate) async fn ran_under_another_definition(

@@ -74,6 +74,11 @@ impl Evidence {
         Some(&self.sum(Hand::Left, field, key)? - &self.sum(Hand::Right, field, key)?)
     }
 
+    /// Whether a side's rows are of more than one period.
+    pub(crate) fn spans_periods(&self, hand: Hand) -> bool {
+        self.rows(hand).windows(2).any(|rows| rows[0].period != rows[1].period)
+    }
+
     /// Whether a side has more rows in a period than are kept. One row with a count is a whole sum.
     pub(crate) fn is_partial(&self) -> bool {
         let is_cut = |rows: &[Row]| rows[0].count.is_some() && rows[0].period == rows[1].period;

@@ -42,6 +42,7 @@ mod masking;
 mod proof;
 mod reconciler;
 mod rehearsal;
+mod reread;
 mod retention;
 mod rule;
 mod run;

@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use evenkeel_compare::{Comparison, Hand, Layout, Pair, Type};
+use evenkeel_compare::{Comparison, Hand, Layout, Pair};
 use evenkeel_store::{Error, Result, now};
-use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 
 use crate::{
@@ -12,16 +11,14 @@ use crate::{
     book::{Book, rows},
     case::{Case, Finding, Grounds, Look},
     history::History,
-    job::Reach,
     proof::Proof,
+    reread::reread,
     run::{self, Basis},
     worker::Worker,
 };
 
 /// The keys in one search. SQLite allows a condition of 1,000 terms.
 pub(crate) const KEYS: usize = 200;
-/// The `lookup`s, of one key each, that are under way at once.
-const LOOKUPS: usize = 4;
 
 /// A key and its rows, while they are brought up to date.
 pub(crate) struct Subject {
@@ -40,7 +37,7 @@ impl Subject {
     }
 
     /// The period in which a side has the row, or should have it.
-    fn period_on(&self, hand: Hand) -> Option<&str> {
+    pub(crate) fn period_on(&self, hand: Hand) -> Option<&str> {
         self.evidence.rows(hand).first().map_or(&self.period, |row| &row.period).as_deref()
     }
 }
@@ -144,104 +141,6 @@ impl Worker {
         let has_rules = !self.job.compensations.is_empty();
         let histories = if has_rules { History::of(&cases, &mut session).await? } else { HashMap::new() };
         Ok(Looked { at, findings, bases, proof, histories })
-    }
-}
-
-/// Replaces one side's rows by those that it has now, unless it is a file.
-pub(crate) async fn reread(job: &Job, layout: &Layout, hand: Hand, subjects: &mut [Subject]) -> Result<()> {
-    let feed = job.feed(hand);
-    let mut by_period = BTreeMap::<Option<String>, Vec<&mut Subject>>::new();
-    for subject in subjects.iter_mut().filter(|_| !feed.is_file()) {
-        let period = subject.period_on(hand).filter(|_| feed.is_periodic()).map(Into::into);
-        by_period.entry(period).or_default().push(subject);
-    }
-    for (period, subjects) in by_period {
-        let reader = Reader { job, layout, hand, period: period.as_deref() };
-        let had = |subject: &Subject| !subject.evidence.rows(hand).is_empty();
-        let keys = |wanted: &dyn Fn(&Subject) -> bool| {
-            subjects.iter().filter(|it| wanted(it)).map(|it| it.key.clone()).collect()
-        };
-
-        // The period comes first where it can: with wider bounds, a query that adds rows up gives other sums.
-        let may_widen = feed.reaches_everywhere() && !job.keys_recur;
-        // Asking a table whether a row is still in its period costs little. An API would have to list the period.
-        let trusts_period = feed.has_lookup() && feed.databases().next().is_none();
-        let (mut inside, mut anywhere);
-        if period.is_none() || (may_widen && feed.has_lookup()) {
-            anywhere = reader.read(Reach::Everywhere, keys(&|_| true), true).await?;
-            let unplaced =
-                keys(&|it| period.is_some() && !(had(it) && trusts_period) && anywhere.contains_key(&it.key));
-            inside = reader.read(Reach::Period, unplaced, true).await?;
-        } else {
-            inside = reader.read(Reach::Period, keys(&|_| true), true).await?;
-            anywhere = reader
-                .read(Reach::Everywhere, keys(&|it| may_widen && !inside.contains_key(&it.key)), true)
-                .await?;
-        }
-        // A row is gone only if it is gone where the run saw it. A `lookup` may be wrong, and a search misses padding.
-        let padded = layout.tidy_text
-            && feed.databases().next().is_some()
-            && layout.key.iter().any(|slot| slot.types[0] == Type::Text);
-        if padded || (feed.has_lookup() && (period.is_some() || !feed.is_periodic())) {
-            let gone =
-                keys(&|it| had(it) && !inside.contains_key(&it.key) && !anywhere.contains_key(&it.key));
-            inside.extend(
-                reader
-                    .read(if period.is_some() { Reach::Period } else { Reach::Everywhere }, gone, false)
-                    .await?,
-            );
-        }
-
-        for subject in subjects {
-            let (known, outside) = (had(subject) || period.is_none(), anywhere.remove(&subject.key));
-            let (mut rows, period) = match (inside.remove(&subject.key), outside) {
-                (Some(rows), _) => (rows, period.clone()),
-                (None, Some(rows)) if known => (rows, period.clone().filter(|_| trusts_period)),
-                (None, Some(rows)) if subject.repaired => (rows, None),
-                (None, outside) => {
-                    subject.evidence.elsewhere |= outside.is_some();
-                    (Vec::new(), None)
-                }
-            };
-            rows.iter_mut().for_each(|row| row.period.clone_from(&period));
-            *subject.evidence.rows_mut(hand) = rows;
-        }
-    }
-    Ok(())
-}
-
-struct Reader<'a> {
-    job: &'a Job,
-    layout: &'a Layout,
-    hand: Hand,
-    period: Option<&'a str>,
-}
-
-impl Reader<'_> {
-    async fn read(&self, reach: Reach, keys: Vec<Key>, search: bool) -> Result<HashMap<Key, Vec<Row>>> {
-        let (feed, mut found) = (self.job.feed(self.hand), HashMap::new());
-        if keys.is_empty() {
-            return Ok(found);
-        }
-        let side = feed.side(&self.job.period_or_any(self.period)?, reach)?;
-        let comparison = self.layout.read(&self.job.matching, self.hand, side)?;
-        let one_by_one = search && feed.has_lookup() && reach == Reach::Everywhere;
-        let mut reads = Vec::new();
-        for keys in keys.chunks(if one_by_one { 1 } else { KEYS }) {
-            let values = keys.iter().map(|key| key.values(self.layout)).collect::<Result<_>>()?;
-            reads.push(collect(comparison.clone().among(values, search), |pair| {
-                let mut evidence = String::new();
-                Evidence::write(pair, [None; 2], &mut evidence);
-                Json::<Evidence>::written(evidence)
-            }));
-        }
-        let mut reads = stream::iter(reads).buffer_unordered(LOOKUPS);
-        while let Some(pairs) = reads.try_next().await? {
-            for (key, evidence) in pairs {
-                found.insert(key, std::mem::take(evidence.get()?.rows_mut(self.hand)));
-            }
-        }
-        Ok(found)
     }
 }
 

@@ -29,6 +29,16 @@ pub(super) async fn jobs(settings: &Settings, database: &Database, findings: &mu
             Some(_) => {}
         }
     }
+    let mut unsettled: Vec<_> = reconciler.desk().tallies(None).await?.into_iter().map(|it| it.job).collect();
+    unsettled.sort();
+    unsettled.dedup();
+    for name in unsettled.iter().filter(|name| reconciler.jobs().all(|(known, _)| known != *name)) {
+        findings.warning(
+            &format!("job {name}"),
+            format!("the job {name} is not configured here, and has discrepancies or compensations that are not settled"),
+            "if it was renamed or removed, put it back without a `schedule` until they are",
+        );
+    }
     for target in reconciler.sql_targets().into_iter().filter(|target| target.dialect() != Dialect::Sqlite) {
         if !target.has_guard().await.unwrap_or(true) {
             findings.error(
@@ -47,6 +57,7 @@ pub(super) async fn jobs(settings: &Settings, database: &Database, findings: &mu
         CompensationFilter { status: Some(CompensationStatus::Proposed), ..CompensationFilter::default() };
     let needed = reconciler
         .desk()
+        .as_stored()
         .compensations(&proposed, None, 500)
         .await?
         .iter()

@@ -125,6 +125,12 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
         CompensationStatus::Proposed => {
             format!(", with {} of {} approvals", decided.approvers.len(), decided.needed)
         }
+        CompensationStatus::Approved if reconciler.jobs().all(|(name, _)| name != decided.job) => {
+            format!(
+                "; the job {} is not configured here, and only a process that has it will make it",
+                decided.job
+            )
+        }
         CompensationStatus::Approved => "; `serve`, `reconcile` or `compensations run` will make it".into(),
         _ => String::new(),
     };

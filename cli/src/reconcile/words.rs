@@ -191,7 +191,9 @@ pub(super) fn dossier(
         (
             "status",
             Some(match (it.status, &it.awaits) {
-                (status, Some(period)) => format!("{status} for the run of {period}"),
+                (status, Some(period)) => format!(
+                    "{status} for a run of {period} that reads it whole and does not trip the breaker"
+                ),
                 (DiscrepancyStatus::Waiting, None) => format!("waiting until {:.0}", it.opens_at),
                 (status, None) => status.to_string(),
             }),

@@ -7,12 +7,7 @@ use evenkeel_compare::{Hand, Layout};
 use evenkeel_store::{Batcher, Error, Result};
 use futures_util::{FutureExt, future::try_join};
 
-use crate::{
-    Job, Stamp,
-    case::Case,
-    look::{self, Subject},
-    run::files,
-};
+use crate::{Job, Stamp, case::Case, look::Subject, reread::reread, run::files};
 
 /// Others wait for a shared read with their rows locked, and no rule's timeout ends it.
 const SHARED_DEADLINE: Duration = Duration::from_secs(2);
@@ -51,7 +46,7 @@ impl LastLook {
         match self.sides[hand as usize].ask(Subject::of(case)?).await {
             Ok(found) => subject[0] = found,
             // One key that cannot be looked up, or one frozen connection, must not fail the others.
-            Err(_) => look::reread(&self.job, &self.layout, hand, &mut subject).await?,
+            Err(_) => reread(&self.job, &self.layout, hand, &mut subject).await?,
         }
         Ok(subject[0].evidence.same_as(&case.discrepancy.evidence.get()?))
     }
@@ -63,7 +58,7 @@ async fn read_together(
     hand: Hand,
     mut subjects: Vec<Subject>,
 ) -> Result<Vec<Result<Subject>>> {
-    let read = tokio::time::timeout(SHARED_DEADLINE, look::reread(&job, &layout, hand, &mut subjects));
+    let read = tokio::time::timeout(SHARED_DEADLINE, reread(&job, &layout, hand, &mut subjects));
     read.await.map_err(|late| Error::Later(late.to_string()))??;
     Ok(subjects.into_iter().map(Ok).collect())
 }

@@ -121,6 +121,13 @@ impl Feed {
             && settings.filter.iter().flat_map(|text| Variables::names(text)).all(is_bound)
     }
 
+    /// Whether it can tell how many rows a key has in all periods together. A `lookup` may give only one of them, and a
+    /// query that is summed may have added them up itself.
+    pub(crate) fn counts_everywhere(&self) -> bool {
+        let is_plain = self.settings().is_some_and(|it| it.lookup.is_none() && it.sum_by.is_empty());
+        is_plain && self.reaches_everywhere()
+    }
+
     /// The settings that decide which rows it has and what they say, without logins and tokens.
     pub(crate) fn describe(&self) -> Described {
         let Some(it) = self.settings() else { return Described::new() };

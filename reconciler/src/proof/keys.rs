@@ -14,7 +14,6 @@ use crate::{
     run::spool::{BUCKET_BITS, Spool},
 };
 
-const TERM: Duration = Duration::from_secs(40 * 86_400);
 /// The bytes of hashes that are written at a time.
 const WRITE_BYTES: usize = 4 << 20;
 
@@ -25,6 +24,11 @@ pub(crate) struct ReadPeriod {
     pub whole: bool,
     pub read_at: Timestamp,
     pub files: Vec<Stamp>,
+}
+
+/// For how long a period's keys are kept.
+pub(crate) fn term(job: &Job) -> Duration {
+    Duration::from_secs(40 * 86_400).max(4 * job.period.longest())
 }
 
 fn bucket(hash: i64) -> i64 {
@@ -130,9 +134,8 @@ pub(crate) async fn forget_all(job: &str, on: &mut impl Executor) -> Result<()> 
 
 /// The periods that were read too long ago to be kept.
 pub(crate) async fn expired(name: &str, job: &Job, on: &mut impl Executor) -> Result<Vec<String>> {
-    let term = TERM.max(4 * job.period.longest());
     let old = sql("SELECT period FROM evenkeel_read_periods WHERE job = $1 AND read_at < {now + $2}");
-    old.bind(name).bind(Value::ago(term)).column(on).await
+    old.bind(name).bind(Value::ago(term(job))).column(on).await
 }
 
 pub(crate) async fn forget(job: &str, period: &str, on: &mut impl Executor) -> Result<()> {

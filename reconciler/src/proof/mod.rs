@@ -61,6 +61,18 @@ impl Proof {
     }
 
     pub(crate) fn verdict(&self, job: &Job, discrepancy: &Discrepancy, evidence: &Evidence) -> Verdict {
+        let may_overlap = |hand: &Hand| {
+            let feed = job.feed(*hand);
+            evidence.spans_periods(*hand)
+                && !feed.is_file()
+                && !feed.counts_everywhere()
+                && !job.splits_sums(*hand)
+        };
+        if let Some(hand) = Hand::BOTH.into_iter().find(may_overlap) {
+            return Verdict::Doubt(format!(
+                "the {hand} side may give one and the same row in several periods"
+            ));
+        }
         let sides = job.sides_to_prove(discrepancy.kind, evidence);
         if sides.is_empty() {
             return Verdict::Proven;
@@ -105,10 +117,10 @@ impl Job {
     /// Whether a rule could act on a difference of this kind that needs proof.
     pub(crate) fn may_need_proof(&self, kind: Kind) -> bool {
         let side_may = |hand| match kind {
-            Kind::OnlyLeft => hand == Hand::Right && self.lacks_lookup(hand),
-            Kind::OnlyRight => hand == Hand::Left && self.lacks_lookup(hand),
+            Kind::OnlyLeft if hand == Hand::Right => self.lacks_lookup(hand),
+            Kind::OnlyRight if hand == Hand::Left => self.lacks_lookup(hand),
             Kind::Duplicate => self.lacks_lookup(hand),
-            Kind::Mismatch => self.splits_sums(hand),
+            _ => self.splits_sums(hand),
         };
         self.compensations.iter().any(|rule| rule.suits(kind)) && Hand::BOTH.into_iter().any(side_may)
     }
@@ -117,7 +129,7 @@ impl Job {
     pub(crate) fn sides_to_prove(&self, kind: Kind, evidence: &Evidence) -> Vec<Hand> {
         let is_unproven = |hand: &Hand| match evidence.rows(*hand) {
             [] => self.lacks_lookup(*hand),
-            _ => kind == Kind::Mismatch && self.splits_sums(*hand),
+            _ => kind != Kind::Duplicate && self.splits_sums(*hand),
         };
         Hand::BOTH.into_iter().filter(is_unproven).collect()
     }

@@ -66,6 +66,14 @@ impl<'a> Facts<'a> {
 
     /// A value, or why it cannot be told.
     pub(super) fn get(&self, name: &str) -> Result<Option<String>> {
+        let value = self.as_written(name)?;
+        // A bill that is fetched again may write 25.00 as 25.
+        let number =
+            value.as_ref().filter(|_| self.is_anonymous).and_then(|text| text.parse::<Decimal>().ok());
+        Ok(number.map(|number| number.normalized().to_string()).or(value))
+    }
+
+    fn as_written(&self, name: &str) -> Result<Option<String>> {
         let Discrepancy { job, kind, period, stake, .. } = self.discrepancy;
         let Some((source, field)) = name.split_once('.') else {
             return Ok(match name {

@@ -4,7 +4,10 @@
 //! one has on the other side. That is how a row booked on the 1st here and on the 2nd there is matched, whichever
 //! day is run first and however often.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use evenkeel_compare::{Hand, Kind, Layout};
 use evenkeel_store::{Result, Value, sql};
@@ -13,16 +16,19 @@ use jiff::Timestamp;
 
 use super::{Change, spool::Entry};
 use crate::{
-    Compensation, Discrepancy, DiscrepancyStatus as D, Evidence, Job, Json, Key, Stake,
+    Compensation, Discrepancy, DiscrepancyStatus as D, Evidence, Job, Json, Key, Row, Stake,
     book::{Book, rows},
     case::{Case, Finding, Grounds, Look},
     history::History,
     job::Drift,
     look::{self, Subject},
     proof::Proof,
+    reread::drop_moved_rows,
 };
 
 const PREVIEW: usize = 1000;
+/// How long the run's transaction, which has an idle limit, waits for a side.
+const CHECK_LIMIT: Duration = Duration::from_secs(3);
 
 pub(super) struct Merge<'a> {
     pub job: &'a Job,
@@ -258,13 +264,13 @@ impl Merge<'_> {
                 .filter(|_| self.job.is_sliced() || ((saw_nothing || unsettled) && !self.job.keys_recur))
             {
                 let (feed, rows) = (self.job.feed(hand), evidence.rows_mut(hand));
-                // In a table, a row that turns up in a second period has moved. In a second bill, it is doubled.
-                let adds_up =
-                    self.job.is_sliced() && (feed.is_file() || self.look.layout.summed[hand as usize]);
-                if feed.is_periodic() && (rows.is_empty() || adds_up) {
-                    let others = stored.rows(hand).iter().filter(|row| row.period.as_deref() != Some(period));
-                    kept += others.clone().count();
-                    rows.extend(others.cloned());
+                if feed.is_periodic() && (rows.is_empty() || self.job.is_sliced()) {
+                    // A row whose period is not known is the one that this run has found, if it has found any.
+                    let is_other =
+                        |row: &&Row| row.period.as_ref().map_or(rows.is_empty(), |other| other != period);
+                    let others: Vec<_> = stored.rows(hand).iter().filter(is_other).cloned().collect();
+                    kept += others.len();
+                    rows.extend(others);
                     rows.sort_by(|a, b| a.period.cmp(&b.period));
                 }
             }
@@ -283,6 +289,11 @@ impl Merge<'_> {
                 });
                 mixed.push(case);
             }
+        }
+        for hand in Hand::BOTH.into_iter().filter(|hand| !self.job.feed(*hand).is_file()) {
+            // A side that does not answer in time leaves duplicates, which the look before any repair puts right.
+            let check = drop_moved_rows(self.job, self.look.layout, hand, period, &mut subjects);
+            _ = tokio::time::timeout(CHECK_LIMIT, check).await;
         }
         if !subjects.is_empty() {
             complete.extend(mixed.into_iter().zip(look::judge(self.job, self.look.layout, subjects).await?));

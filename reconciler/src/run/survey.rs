@@ -1,7 +1,7 @@
-//! Reads a neighbouring period only for its keys, where no run has left them.
+//! Reads another period only for its keys, where no run has left them.
 //!
-//! That is the period before a job's first, and one whose run is older than what is remembered. Its differences are not
-//! stored. A later period that has never run is not surveyed, since its run will also match the rows that were late.
+//! That is the period before a job's first, one whose run is older than what is remembered, and the recent ones that ran
+//! under another name, key or release. Its differences are not stored. A later period that has never run is not surveyed, since its run will also match the rows that were late.
 
 use evenkeel_compare::{Hand, Layout};
 use evenkeel_store::{Cause, Error, Result, now, sql};
@@ -24,11 +24,18 @@ impl Worker {
         layout: &Layout,
     ) -> Result<()> {
         let known = keys::periods(&self.name, &mut self.database.session().await?).await?;
-        for period in periods {
+        let inherited = self.inherited_periods(&mut self.database.session().await?).await?;
+        let is_lost = |period: &Period| period != own && !known.contains_key(&period.name);
+        let inherited: Vec<_> = inherited
+            .iter()
+            .filter_map(|name| self.job.calendar().named(name).ok())
+            .filter(is_lost)
+            .collect();
+        for period in periods.iter().filter(|period| !inherited.contains(period)).chain(&inherited) {
             let has_run =
                 latest(&self.name, &period.name, &mut self.database.session().await?).await?.is_some();
             let is_needed = match known.get(&period.name) {
-                None => has_run || period.start < own.start,
+                None => has_run || period.start < own.start || inherited.contains(period),
                 Some(read) => !has_run && !files::are_unchanged(self.files_of(period)?, &read.files).await?,
             };
             if is_needed {

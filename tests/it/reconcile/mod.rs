@@ -14,6 +14,7 @@ mod once;
 mod periods;
 mod proof;
 mod sources;
+mod split_keys;
 mod three_days;
 mod upheaval;
 mod write_offs;

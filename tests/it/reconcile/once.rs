@@ -62,6 +62,37 @@ async fn a_renamed_or_rekeyed_job_shows_the_first_refund_and_makes_no_second() {
 }
 
 #[tokio::test]
+async fn an_amount_that_is_spelled_anew_keeps_its_idempotency_key() {
+    let (shop, provider) = (Merchant::on(Server::Sqlite).await, Endpoint::start().await);
+    let rule = format!(
+        "[[rule]]\nname = 'refund'\nwhen = 'only_right'\napprovals = 0\n\
+         http = {{ url = '{}', body = {{ amount = '{{right.amount}}', stake = '{{stake}}' }} }}\n",
+        provider.url
+    );
+    shop.dump().await;
+    for amount in ["25.00", "25"] {
+        shop.restore().await;
+        shop.bill(0, &[&format!("1 {amount} EUR 10:00")]);
+        reconcile(&shop.reconciler("", &rule), 0).await;
+    }
+    assert_eq!((provider.calls().len(), provider.effects().len()), (2, 1));
+}
+
+#[tokio::test]
+async fn work_that_a_renaming_leaves_behind_is_pointed_out() {
+    let shop = Merchant::on(Server::Sqlite).await;
+    let config = shop.config("", CORRECT);
+    shop.set_amount(101, "9.00").await;
+    reconcile(&shop.reconciler_from(&config).unwrap(), 0).await;
+    let token = commands::add_user(&shop.db, "ada", "approver").await;
+    for line in ["compensations approve 1", "doctor"] {
+        let output = shop.db.command(line, &renamed(&config)).env("EVENKEEL_TOKEN", &token).output().await;
+        let said = String::from_utf8(output.unwrap().stdout).unwrap();
+        assert!(said.contains("the job payments is not configured here"), "{said}");
+    }
+}
+
+#[tokio::test]
 async fn a_renamed_job_remembers_what_people_decided() {
     let (shop, provider, config) = unbilled(Db::new(Server::Sqlite).await).await;
     let job = shop.reconciler_from(&config).unwrap();

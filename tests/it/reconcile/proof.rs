@@ -49,6 +49,25 @@ async fn a_row_that_was_matched_and_moves_to_another_day_is_not_refunded(db: Db)
 }
 
 #[tokio::test]
+async fn what_was_billed_is_not_forgotten_over_a_renaming_a_new_key_or_an_upgrade() {
+    for (old, new) in [("jobs.payments", "jobs.charges"), ("['id']", "['id', 'currency']"), ("", "")] {
+        let shop = Merchant::on(Server::Sqlite).await;
+        let config = shop.config("", &automatic(REFUND));
+        reconcile(&shop.reconciler_from(&config).unwrap(), 0).await;
+        if old.is_empty() {
+            let forget =
+                ["definitions", "read_periods", "read_keys"].map(|it| format!("DELETE FROM evenkeel_{it};"));
+            shop.db.run(&forget.concat()).await;
+        }
+        shop.db.run("UPDATE payments SET paid_at = '2026-03-03 09:00:00' WHERE id = 101").await;
+        let job = shop.reconciler_from(&config.replace(old, new)).unwrap();
+        reconcile(&job, 2).await;
+        let notes = shop.db.count("evenkeel_compensations WHERE note LIKE '%has it in 2026-03-01%'").await;
+        assert_eq!(notes, 1, "{new}");
+    }
+}
+
+#[tokio::test]
 async fn the_bill_before_a_jobs_first_period_is_read_or_awaited() {
     for bill_is_there in [true, false] {
         let shop = Merchant::on(Server::Sqlite).await;
