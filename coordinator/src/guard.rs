@@ -130,6 +130,7 @@ impl<DB: Backend> Guard<DB> {
         let _connection = self.connections.acquire().await?;
         let mut session = self.for_work.session().await?;
         let options = TransactionOptions { lock_wait: LOCK_WAIT, ..TransactionOptions::default() };
+        self.prune_now_and_then(&self.database);
         let began = Instant::now();
         let (mut tx, admission) = loop {
             let mut tx = match UserTransaction::begin(&mut session, options).await {
@@ -179,8 +180,17 @@ impl<DB: Backend> Guard<DB> {
     }
 
     /// Like [`run`](Self::run), as the first thing in a transaction that you begin and commit yourself.
+    /// In one that was opened on a key's shard, the branch moves with that key's bucket.
     pub async fn enter(&self, tx: &mut impl InTransaction, branch: &Branch) -> Result<Admission> {
-        self.admit(&mut Link::borrowed(tx.in_transaction()?, self.database.schema()), branch).await
+        self.prune_now_and_then(tx.route().map_or(&self.database, |route| &route.database));
+        let bucket = tx.route().map(|route| route.bucket);
+        let mut link = Link::borrowed(tx.in_transaction()?, self.database.schema());
+        let admission = self.admit(&mut link, branch).await?;
+        if let Some(bucket) = bucket {
+            let update = sql("UPDATE evenkeel_branches SET bucket = $3 WHERE gid = $1 AND branch_id = $2");
+            update.bind(&branch.gid).bind(&branch.branch_id).bind(bucket).execute(&mut link).await?;
+        }
+        Ok(admission)
     }
 
     /// Ties a held message to its sender's transaction: the check-back will say yes if and only if that commits.
@@ -197,7 +207,6 @@ impl<DB: Backend> Guard<DB> {
 
     async fn admit(&self, tx: &mut impl Executor, branch: &Branch) -> Result<Admission> {
         branch.check()?;
-        self.prune_now_and_then();
         let before = lock(tx, branch).await?;
         let (after, admission) = transition(branch.op, before);
         if after != before {
@@ -206,13 +215,13 @@ impl<DB: Backend> Guard<DB> {
         Ok(admission)
     }
 
-    fn prune_now_and_then(&self) {
+    fn prune_now_and_then(&self, database: &Database) {
         let mut pruned = self.pruned.lock();
         if pruned.is_some_and(|at| at.elapsed() < Duration::from_secs(60)) {
             return;
         }
         *pruned = Some(Instant::now());
-        let pruning = prune(self.database.clone(), self.retention);
+        let pruning = prune(database.clone(), self.retention);
         tokio::spawn(async {
             pruning.await.inspect_err(|error| tracing::warn!("old branches stay for now: {error}"))
         });

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 
 use crate::{
     Shard, Shards,
-    mover::{has_rows, own_table},
+    mover::{fence, has_rows, own_table},
     node,
 };
 
@@ -24,7 +24,8 @@ impl Shards {
     /// steps for each. A failure on one stops no other, and is returned at the end.
     ///
     /// The first time, it also shares the buckets out evenly. If one shard already has rows in the declared tables, or
-    /// is the only one whose outbox or inbox is in use, it gets them all.
+    /// is the only one whose outbox or inbox is in use, it gets them all. Each declared table gets a trigger that refuses
+    /// the rows of other shards.
     pub async fn migrate(&self, grant: Option<&str>) -> Result<Vec<usize>> {
         let migrated = join_all(self.iter().map(|shard| async move {
             let migrated = async {
@@ -55,6 +56,9 @@ impl Shards {
         if let Some(founders) = founders {
             for (shard, _) in reached.iter().filter(|(_, it)| matches!(it, Standing::Outside)) {
                 join(shard, &founders).await.map_err(|error| shard.blame(error))?;
+            }
+            for (shard, _) in &reached {
+                fence::install(shard, self.tables.as_deref().unwrap_or_default()).await;
             }
             if all_reached && founders.iter().all(|name| self.get(name).is_ok()) {
                 for shard in self.iter() {

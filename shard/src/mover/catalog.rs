@@ -72,17 +72,18 @@ pub(super) async fn columns(session: &mut Session, path: &Path) -> Result<Vec<Co
     Ok(columns)
 }
 
-pub(super) async fn has_triggers(session: &mut Session, path: &Path) -> Result<bool> {
+/// The names of the triggers that inserting or deleting a row may fire.
+pub(super) async fn triggers(session: &mut Session, path: &Path) -> Result<Vec<String>> {
     let queries = [
         // 4 and 8 are the bits for INSERT and DELETE. A partition may have triggers of its own.
-        "SELECT 1 FROM pg_trigger
+        "SELECT tgname::text FROM pg_trigger
          WHERE (tgrelid = to_regclass($1) OR tgrelid IN (SELECT relid FROM pg_partition_tree(to_regclass($1))))
            AND NOT tgisinternal AND tgenabled <> 'D' AND tgtype & 12 <> 0",
-        "SELECT 1 FROM information_schema.triggers
+        "SELECT trigger_name FROM information_schema.triggers
          WHERE event_object_schema = coalesce(?, DATABASE()) AND event_object_table = ? AND event_manipulation <> 'UPDATE'",
-        "SELECT 1 FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE",
+        "SELECT name FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE",
     ];
-    Ok(!ask(session, path, queries).await?.is_empty())
+    ask(session, path, queries).await?.iter().map(|row| row.get(0)).collect()
 }
 
 /// Whether tables other than its partitions inherit from it.

@@ -16,6 +16,7 @@
 
 mod catalog;
 mod end;
+pub(crate) mod fence;
 mod messages;
 mod passage;
 mod plan;
@@ -66,8 +67,9 @@ pub struct Moved {
     pub awaiting_relay: usize,
 }
 
-/// Moves buckets, with their rows in the declared tables, their inbox rows and request keys, and the messages that are
-/// held or scheduled. It can be killed at any moment: the next one, or a [`Keeper`](crate::Keeper), finishes its move.
+/// Moves buckets, with their rows in the declared tables, their inbox rows, request keys and guarded branches, and
+/// the messages that are held or scheduled. It can be killed at any moment: the next one, or a
+/// [`Keeper`](crate::Keeper), finishes its move.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Mover {

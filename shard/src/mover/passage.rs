@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use evenkeel_consumer::sharded::Bookmarks;
 use evenkeel_outbox::handover::{self, Barrier};
 use evenkeel_store::{
-    Bucket, Cause, Error, Holding, Insert, Result,
+    Bucket, Cause, Dialect, Error, Holding, Insert, Result,
     Tenure::{self, Arriving, Gone, Handing, Leaving, Owned},
+    Tx,
     held::{Side, Transfer},
     sql,
 };
@@ -17,8 +18,9 @@ use tokio::time::sleep;
 use super::{
     Moved, Mover, Table,
     end::{End, advance},
+    fence,
     messages::Stage,
-    rows,
+    rows::{self, Digest},
     table::Layout,
     verify,
 };
@@ -100,9 +102,14 @@ impl Passage<'_> {
         moved: &mut Moved,
     ) -> Result<()> {
         let layouts = Layout::for_move(&self.from, &self.to, tables).await?;
-        // A request key from before the router may be any bucket's, so both shards keep it.
-        let unrouted = Layout::unrouted_requests(&self.from.database).await?;
-        rows::copy(&self.from, &self.to, &unrouted, &Vec::from_iter(Bucket::all().take(1))).await?;
+        // MySQL hides a table's triggers from a role that may not create any, so there only `migrate` can tell.
+        if self.from.database.dialect() != Dialect::MySql {
+            fence::install(self.from.shard, tables).await;
+        }
+        // A row from before the router may be any bucket's, so both shards keep it.
+        for unrouted in Layout::unrouted(&self.from.database).await? {
+            rows::copy(&self.from, &self.to, &unrouted, &Vec::from_iter(Bucket::all().take(1))).await?;
+        }
         for buckets in buckets.chunks(batch) {
             self.ensure_ready(buckets, &layouts).await?;
             let (mut paused, mut tries) = (Instant::now(), 1);
@@ -168,37 +175,33 @@ impl Passage<'_> {
     ) -> Result<(u64, Bookmarks)> {
         self.pause(buckets, tables).await?;
         self.arrive(buckets, tables).await?;
-        let mut counts = Vec::new();
+        let mut copies = Vec::new();
         for layout in layouts {
             let copied = rows::copy(&self.from, &self.to, layout, buckets).await;
-            counts.push(copied.map_err(|error| self.explain(buckets, layout, error))?);
+            copies.push(copied.map_err(|error| self.explain(buckets, layout, error))?);
         }
         let bookmarks = self.complete_arrival(buckets, tables).await?;
-        let declared = || layouts.iter().zip(&counts).filter(|(layout, _)| layout.is_declared());
+        let declared = || layouts.iter().zip(&copies).filter(|(layout, _)| layout.is_declared());
         let mut comparisons = Vec::new();
-        for (layout, count) in declared().filter(|(_, count)| **count > 0) {
-            let same = verify::same(self.from.shard, self.to.shard, layout, buckets, *count);
+        for (layout, copy) in declared().filter(|(_, copy)| copy.rows > 0) {
+            let same = verify::same(self.from.shard, self.to.shard, layout, buckets, copy.rows);
             comparisons.push(same.map_err(move |error| self.explain(buckets, layout, error)));
         }
         stream::iter(comparisons).buffer_unordered(COMPARISONS).try_collect::<()>().await?;
 
         let mut session = self.from.session().await?;
         let mut tx = self.from.begin(&mut session).await?;
-        for (layout, copied) in layouts.iter().zip(&counts).rev() {
-            let deleted = rows::delete(&mut tx, layout, buckets).await;
-            let deleted = deleted.map_err(|error| self.explain(buckets, layout, error))?;
-            if layout.is_declared() && deleted != *copied {
-                let why = format!(
-                    "{copied} rows were copied and {deleted} are there now: something writes without the router"
-                );
-                return Err(self.explain(buckets, layout, Error::Conflict(why)));
-            }
+        // Inserts that bypass the router now wait in the table's fence, which then refuses them.
+        wait_for_writers(&mut tx, buckets).await?;
+        for (layout, copy) in layouts.iter().zip(&copies).rev() {
+            let deleted = delete_if_unchanged(&mut tx, layout, buckets, *copy).await;
+            deleted.map_err(|error| self.explain(buckets, layout, error))?;
         }
         consumers(buckets).forget(&mut tx).await?;
         let stage = Stage::Log(Barrier::take(&mut tx).await?);
         advance(&mut tx, buckets, [Leaving, Handing], self.to.name(), &stage).await?;
         self.from.commit(tx).await?;
-        Ok((declared().map(|(_, count)| count).sum(), bookmarks))
+        Ok((declared().map(|(_, copy)| copy.rows).sum(), bookmarks))
     }
 
     fn explain(&self, buckets: &[Bucket], layout: &Layout, error: Error) -> Error {
@@ -218,8 +221,7 @@ impl Passage<'_> {
         self.from.commit(tx).await?;
 
         let mut tx = self.from.begin(&mut session).await?;
-        let fence = sql("UPDATE evenkeel_buckets SET fence = fence + 1 WHERE bucket = ANY($1)");
-        fence.bind(Bucket::list(buckets)).execute(&mut tx).await?;
+        wait_for_writers(&mut tx, buckets).await?;
         consumers(buckets).detach_held(&mut tx).await?;
         self.from.commit(tx).await
     }
@@ -279,6 +281,31 @@ impl Passage<'_> {
         consumers(buckets).forget(&mut tx).await?;
         self.to.commit(tx).await
     }
+}
+
+/// Waits for the transactions that have locked these buckets, and keeps new ones out until this one ends.
+async fn wait_for_writers(tx: &mut Tx<'_>, buckets: &[Bucket]) -> Result<()> {
+    let fence = sql("UPDATE evenkeel_buckets SET fence = fence + 1 WHERE bucket = ANY($1)");
+    fence.bind(Bucket::list(buckets)).execute(tx).await.map(drop)
+}
+
+/// Deletes the old rows. Those of a declared table must still be exactly what was copied.
+async fn delete_if_unchanged(
+    tx: &mut Tx<'_>,
+    layout: &Layout,
+    buckets: &[Bucket],
+    copy: Digest,
+) -> Result<()> {
+    if !layout.is_declared() {
+        return rows::delete(tx, layout, buckets).await.map(drop);
+    }
+    if rows::lock(tx, layout, buckets).await? == copy && rows::delete(tx, layout, buckets).await? == copy.rows
+    {
+        return Ok(());
+    }
+    Err(Error::Conflict(
+        "its rows have changed since they were copied: something writes without the router".into(),
+    ))
 }
 
 /// Lets the buckets that were leaving for `peer` be written again. It needs only the old shard.

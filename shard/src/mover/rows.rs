@@ -6,6 +6,7 @@
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 
 use evenkeel_store::{Bucket, Dialect, Error, Executor, Result, Row, Sql, Tx, Value, sql};
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::{
     catalog::{Cascade, Column},
@@ -44,25 +45,65 @@ pub(super) async fn any(on: &mut impl Executor, layout: &Layout, buckets: &[Buck
     Ok(sql(any).verbatim().patient().optional(on).await?.is_some())
 }
 
-/// Returns how many rows there were.
-pub(super) async fn copy(from: &End<'_>, to: &End<'_>, layout: &Layout, buckets: &[Bucket]) -> Result<u64> {
-    let columns: Vec<_> = layout.columns.iter().filter(|column| !column.generated).collect();
-    let values = columns.iter().map(|column| printed(layout.dialect, column)).collect::<Vec<_>>().join(", ");
-    let select = sql(format!("SELECT {values} FROM {} WHERE {}", layout.quoted, layout.within(buckets)));
-    let (mut spool, mut count) = (BufWriter::new(tempfile::spooled_tempfile(IN_MEMORY)), 0);
+/// What a table held of some buckets, whatever the order of the rows.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Digest {
+    pub(super) rows: u64,
+    hashes: u128,
+}
+
+/// Writes the buckets' rows to `spool`.
+async fn read(
+    on: &mut impl Executor,
+    layout: &Layout,
+    buckets: &[Bucket],
+    lock: &str,
+    spool: &mut (impl Write + Send),
+) -> Result<Digest> {
+    let values: Vec<_> = layout.stored_columns().map(|column| printed(layout.dialect, column)).collect();
+    let select = format!(
+        "SELECT {} FROM {} WHERE {} {lock}",
+        values.join(", "),
+        layout.quoted,
+        layout.within(buckets)
+    );
+    let (mut digest, mut cells) = (Digest::default(), Vec::new());
     let keep = |row: Row| {
-        count += 1;
-        (0..columns.len()).try_for_each(|index| write_cell(&mut spool, row.get(index)?).map_err(spool_failed))
+        cells.clear();
+        for index in 0..values.len() {
+            append_cell(&mut cells, row.get(index)?);
+        }
+        digest.rows += 1;
+        digest.hashes = digest.hashes.wrapping_add(xxh3_128(&cells));
+        spool.write_all(&cells).map_err(spool_failed)
     };
-    let (select, mut session) = (select.verbatim().patient(), from.session().await?);
+    sql(select).verbatim().patient().for_each(on, keep).await?;
+    Ok(digest)
+}
+
+/// Keeps everyone else from changing the buckets' rows, and says what they are now.
+pub(super) async fn lock(tx: &mut Tx<'_>, layout: &Layout, buckets: &[Bucket]) -> Result<Digest> {
+    read(tx, layout, buckets, layout.dialect.pick("FOR UPDATE", "FOR UPDATE", ""), &mut io::sink()).await
+}
+
+pub(super) async fn copy(
+    from: &End<'_>,
+    to: &End<'_>,
+    layout: &Layout,
+    buckets: &[Bucket],
+) -> Result<Digest> {
+    let columns: Vec<_> = layout.stored_columns().collect();
+    let mut spool = BufWriter::new(tempfile::spooled_tempfile(IN_MEMORY));
+    let mut session = from.session().await?;
     // Only PostgreSQL needs the transaction's settings, and on SQLite one would stop every writer.
-    if layout.dialect == Dialect::Postgres {
+    let digest = if layout.dialect == Dialect::Postgres {
         let mut tx = from.begin(&mut session).await?;
-        select.for_each(&mut tx, keep).await?;
+        let digest = read(&mut tx, layout, buckets, "", &mut spool).await?;
         tx.commit().await?;
+        digest
     } else {
-        select.for_each(&mut session, keep).await?;
-    }
+        read(&mut session, layout, buckets, "", &mut spool).await?
+    };
     drop(session);
 
     let mut spool = spool.into_inner().map_err(|error| spool_failed(error.into_error()))?;
@@ -71,7 +112,7 @@ pub(super) async fn copy(from: &End<'_>, to: &End<'_>, layout: &Layout, buckets:
     loop {
         let cells = read_chunk(&mut spool, columns.len()).map_err(spool_failed)?;
         if cells.is_empty() {
-            return Ok(count);
+            return Ok(digest);
         }
         let mut session = to.session().await?;
         let mut tx = to.begin(&mut session).await?;
@@ -87,9 +128,9 @@ fn spool_failed(error: io::Error) -> Error {
     Error::Setup(format!("cannot keep the rows in a temporary file: {error}"))
 }
 
-fn write_cell(spool: &mut impl Write, cell: Option<&[u8]>) -> io::Result<()> {
-    spool.write_all(&cell.map_or(NULL, |bytes| bytes.len() as u32).to_le_bytes())?;
-    spool.write_all(cell.unwrap_or_default())
+fn append_cell(cells: &mut Vec<u8>, cell: Option<&[u8]>) {
+    cells.extend(cell.map_or(NULL, |bytes| bytes.len() as u32).to_le_bytes());
+    cells.extend(cell.unwrap_or_default());
 }
 
 /// The cells of the next rows, one row after another.
@@ -147,6 +188,7 @@ fn insert<'a>(layout: &Layout, columns: &[&Column], cells: &'a [Cell]) -> Sql<'a
         // A table's own `ON CONFLICT REPLACE` would overwrite another bucket's row.
         Dialect::Sqlite if layout.is_declared() => ("OR ABORT", ""),
         _ if layout.is_declared() => ("", ""),
+        _ if let Some(replace) = layout.on_conflict => ("", replace),
         Dialect::MySql => ("IGNORE", ""),
         _ => ("", "ON CONFLICT DO NOTHING"),
     };

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     catalog::{self, Cascade, Column},
     end::End,
+    fence,
 };
 
 /// A table of yours whose rows live on their key's shard, and move with it.
@@ -14,9 +15,9 @@ use super::{
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Table {
-    name: String,
-    key: String,
-    bucket: Option<String>,
+    pub(super) name: String,
+    pub(super) key: String,
+    pub(super) bucket: Option<String>,
     #[serde(default)]
     allow_triggers: bool,
 }
@@ -39,7 +40,7 @@ impl Table {
         Self { allow_triggers: true, ..self }
     }
 
-    fn path(&self) -> Path {
+    pub(super) fn path(&self) -> Path {
         match self.name.split_once('.') {
             Some((schema, name)) => Path { schema: Some(schema.into()), name: name.into() },
             None => Path { schema: None, name: self.name.clone() },
@@ -95,6 +96,8 @@ pub(super) struct Layout {
     bucket: String,
     /// For one of evenkeel's own, what else a row must meet to move.
     own: Option<String>,
+    /// For one of evenkeel's own whose rows change, the clause by which a row replaces an older copy of it.
+    pub(super) on_conflict: Option<&'static str>,
 }
 
 impl Layout {
@@ -107,15 +110,26 @@ impl Layout {
         for (name, condition) in [("evenkeel_inbox", SHARDED), ("evenkeel_requests", "TRUE")] {
             layouts.push(Self::own(database, &mut session, name, condition).await?);
         }
+        let update =
+            "ON CONFLICT (gid, branch_id) DO UPDATE SET state = excluded.state, bucket = excluded.bucket";
+        let on_mysql = "ON DUPLICATE KEY UPDATE state = VALUES(state), bucket = VALUES(bucket)";
+        let branches = Self::own(database, &mut session, "evenkeel_branches", "TRUE").await?;
+        layouts
+            .push(Self { on_conflict: Some(database.dialect().pick(update, on_mysql, update)), ..branches });
         Ok(layouts)
     }
 
-    /// The request keys that have no bucket, as if all were of bucket 0.
-    pub(super) async fn unrouted_requests(database: &Database) -> Result<Self> {
-        let condition = "bucket IS NULL AND expires_at > {now}";
-        let layout =
-            Self::own(database, &mut database.session().await?, "evenkeel_requests", condition).await?;
-        Ok(Self { bucket: "0".into(), ..layout })
+    /// The request keys and guarded branches that have no bucket, as if all were of bucket 0.
+    pub(super) async fn unrouted(database: &Database) -> Result<Vec<Self>> {
+        let (mut session, mut layouts) = (database.session().await?, Vec::new());
+        for (name, condition) in [
+            ("evenkeel_requests", "bucket IS NULL AND expires_at > {now}"),
+            ("evenkeel_branches", "bucket IS NULL"),
+        ] {
+            let layout = Self::own(database, &mut session, name, condition).await?;
+            layouts.push(Self { bucket: "0".into(), ..layout });
+        }
+        Ok(layouts)
     }
 
     async fn own(database: &Database, session: &mut Session, name: &str, condition: &str) -> Result<Self> {
@@ -128,6 +142,7 @@ impl Layout {
             cascades: Vec::new(),
             bucket: "bucket".into(),
             own: Some(sql(condition).render(dialect, database.schema()).0),
+            on_conflict: None,
         })
     }
 
@@ -150,13 +165,14 @@ impl Layout {
                 "has a binary `key`, which does not print as the key: name a column of text or integers",
             );
         }
-        if !table.allow_triggers && catalog::has_triggers(session, &path).await? {
+        let triggers = catalog::triggers(session, &path).await?;
+        if !table.allow_triggers && triggers.iter().any(|name| !name.starts_with(fence::PREFIX)) {
             return unfit("has triggers, which a move would fire: set `allow_triggers` if that does no harm");
         }
         if catalog::has_heirs(session, &path).await? {
             return unfit("is inherited by others, whose own columns a move would lose");
         }
-        let computed = computed_bucket(database, &table.key);
+        let computed = computed_bucket(database, &dialect.quote(&table.key));
         let Some(bucket) = table.bucket.as_ref().map(|column| dialect.quote(column)).or(computed) else {
             return unfit("needs a `bucket` column, since SQLite cannot work a key's bucket out");
         };
@@ -170,6 +186,7 @@ impl Layout {
             cascades,
             bucket,
             own: None,
+            on_conflict: None,
         })
     }
 
@@ -202,7 +219,7 @@ impl Layout {
     async fn check_buckets(&self, database: &Database, key: &str) -> Result<()> {
         let (column, Self { quoted, bucket, .. }) = (self.dialect.quote(key), self);
         let text = |of: &str| format!("CAST({of} AS {})", self.dialect.pick("text", "CHAR", "TEXT"));
-        let suspects = computed_bucket(database, key)
+        let suspects = computed_bucket(database, &column)
             .map_or_else(|| "TRUE".into(), |computed| format!("{bucket} IS NULL OR {bucket} <> {computed}"));
         let rows = format!(
             "SELECT {}, {} FROM {quoted} WHERE {column} IS NOT NULL AND ({suspects})",
@@ -224,6 +241,11 @@ impl Layout {
         sql(rows).verbatim().patient().for_each(&mut database.session().await?, check).await
     }
 
+    /// The columns that a move copies.
+    pub(super) fn stored_columns(&self) -> impl Iterator<Item = &Column> {
+        self.columns.iter().filter(|column| !column.generated)
+    }
+
     pub(super) fn is_declared(&self) -> bool {
         self.own.is_none()
     }
@@ -235,9 +257,8 @@ impl Layout {
     }
 }
 
-/// The SQL for the bucket of a column's value, where the database can work it out.
-fn computed_bucket(database: &Database, key: &str) -> Option<String> {
-    let key = database.dialect().quote(key);
+/// The SQL for the bucket of the expression `key`, where the database can work it out.
+pub(super) fn computed_bucket(database: &Database, key: &str) -> Option<String> {
     match database.dialect() {
         Dialect::Postgres => Some(format!("{}({key}::text)", own_table(database, "evenkeel_bucket"))),
         Dialect::MySql => {

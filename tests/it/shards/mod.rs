@@ -21,6 +21,7 @@ mod growth;
 mod instances;
 mod messages;
 mod moves;
+mod plain_sql;
 mod reads;
 mod replicas;
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use evenkeel_consumer::{Request, RequestKeys};
+use evenkeel_coordinator::{Admission, Branch, Guard};
 use evenkeel_outbox::{Message, Outbox};
 use evenkeel_shard::{Error, Mover, Read, Shards, Table};
 use evenkeel_store::{Backend, Dialect, sql};
@@ -13,8 +14,35 @@ use super::{Fleet, bucket, deposit, link, write_deposit};
 
 on_every_driver!(
     a_write_that_is_open_while_its_bucket_moves_lands_on_the_new_owner,
-    every_type_arrives_as_it_was_or_nothing_moves
+    every_type_arrives_as_it_was_or_nothing_moves,
+    a_guarded_step_is_done_and_undone_once_wherever_its_bucket_goes,
 );
+
+async fn a_guarded_step_is_done_and_undone_once_wherever_its_bucket_goes<DB: Backend>(server: Server) {
+    let fleet = Fleet::new(server, 2).await;
+    let (router, account) = (fleet.router::<DB>(), fleet.accounts_on(0).next().unwrap());
+    let guard = Guard::new(router.pools().next().unwrap().1.primary());
+    let runs = async |gid: &str, op: &str| {
+        let branch = Branch::from_query(&format!("gid={gid}&trans_type=saga&branch_id=01&op={op}")).unwrap();
+        let mut tx = router.begin(account).await.unwrap();
+        let admission = guard.enter(&mut tx, &branch).await.unwrap();
+        tx.commit().await.unwrap();
+        admission == Admission::Run
+    };
+    fleet.dbs[0]
+        .run("INSERT INTO evenkeel_branches (gid, branch_id, state) VALUES ('unrouted', '01', 'done')")
+        .await;
+    assert!(runs("routed", "action").await);
+
+    fleet.mover().move_to(&[bucket(account)], "b").await.unwrap();
+    for gid in ["routed", "unrouted"] {
+        assert!(!runs(gid, "action").await && runs(gid, "compensate").await, "{gid}");
+    }
+    fleet.mover().move_to(&[bucket(account)], "a").await.unwrap();
+    for gid in ["routed", "unrouted"] {
+        assert!(!runs(gid, "compensate").await, "{gid}");
+    }
+}
 
 async fn a_write_that_is_open_while_its_bucket_moves_lands_on_the_new_owner<DB: Backend>(server: Server) {
     let fleet = Fleet::new(server, 2).await;
@@ -174,7 +202,10 @@ async fn a_move_that_would_lose_or_strand_rows_is_refused() {
     let faults = [
         (
             new,
-            format!("INSERT INTO accounts VALUES ({account}, 0, 99)"),
+            // As a restore writes, which fires no trigger.
+            format!(
+                "SET LOCAL session_replication_role = replica; INSERT INTO accounts VALUES ({account}, 0, 99)"
+            ),
             "DELETE FROM accounts WHERE n = 99",
             "already has rows",
         ),
