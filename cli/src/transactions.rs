@@ -91,7 +91,9 @@ pub(crate) async fn run(command: Command, settings: Settings) -> Result<()> {
     format.print(&transaction, words(&transaction))
 }
 
-fn words(Transaction { id, mode, status, phase, created_at, seen, timeline, .. }: &Transaction) -> String {
+fn words(transaction: &Transaction) -> String {
+    let Transaction { id, mode, status, phase, reason, created_at, seen, irreversible, timeline, .. } =
+        transaction;
     let moment = |Moment { at, what, times, step, op, note, .. }: &Moment| {
         let call = step.zip(*op).map(|(step, op)| format!("step {step} {op}: ")).unwrap_or_default();
         let times = if *times > 1 { format!(", {times} times") } else { String::new() };
@@ -101,5 +103,15 @@ fn words(Transaction { id, mode, status, phase, created_at, seen, timeline, .. }
     let head = [format!("{mode} {} is {status}{phase}", printable(id)), format!("{created_at:.0}  started")];
     let hint =
         (*status == Status::Stuck).then(|| format!("To decide about exactly this call, add --seen {seen}"));
-    head.into_iter().chain(timeline.iter().map(moment)).chain(hint).collect::<Vec<_>>().join("\n")
+    let reason = reason.as_ref().map(|reason| format!("Why it aborts: {}", printable(reason)));
+    let warnings = irreversible
+        .iter()
+        .map(|step| format!("Step {step} cannot be undone, so an abort leaves it in effect"));
+    head.into_iter()
+        .chain(timeline.iter().map(moment))
+        .chain(reason)
+        .chain(warnings)
+        .chain(hint)
+        .collect::<Vec<_>>()
+        .join("\n")
 }

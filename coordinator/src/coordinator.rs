@@ -25,6 +25,7 @@ use crate::{
     participant::Participants,
     record::{Record, queue},
     service::Intake,
+    shares::Shares,
     xa,
 };
 
@@ -48,6 +49,7 @@ pub(crate) struct Shared {
     pub database: Database,
     pub health: Health,
     pub intake: Mutex<Option<Intake>>,
+    pub shares: Shares,
     /// Work has fallen due in this process.
     pub work: Notify,
     /// When [`Coordinator::start_in`] last added work, whose commit nothing announces.
@@ -84,6 +86,7 @@ impl Coordinator {
             database,
             health: Health::default(),
             intake: Mutex::default(),
+            shares: Shares::default(),
             work: Notify::new(),
             last_started_in: Mutex::default(),
             source: OnceCell::new(),
@@ -151,6 +154,7 @@ impl Coordinator {
     }
 
     /// How many transactions this instance drives at once, from 1 to 10,000. The default is 256.
+    /// No participant can take up all of them.
     pub fn concurrency(self, concurrency: usize) -> Self {
         Self { concurrency: concurrency.clamp(1, 10_000), ..self }
     }
@@ -265,7 +269,8 @@ impl Coordinator {
         self.amend(record, Event::Confirmed, Change::handing_over).await.map(Into::into)
     }
 
-    /// Decides that a transaction aborts, unless it is already decided that it commits.
+    /// Decides that a transaction aborts, unless it is already decided that it commits, or a step that cannot be
+    /// undone may have started.
     pub async fn cancel(&self, id: &str) -> Result<Transaction> {
         let mut record = self.load(id).await?;
         record.author = Author::of(self.user.as_ref(), "transaction.cancel");

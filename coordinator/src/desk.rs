@@ -153,12 +153,13 @@ impl Transactions {
         self.step_in(by, "transaction.complete", id, Some(reason), Event::Completed(&why)).await
     }
 
-    /// Aborts a transaction that is not decided yet.
+    /// Aborts a transaction that is not decided yet. Its [`irreversible`](Transaction::irreversible) steps stay in effect,
+    /// and its reason names them.
     pub async fn abort(&self, by: &User, id: &str, reason: &str) -> Result<Transaction> {
         by.require_person(Role::Operator)?;
         let reason = remark("reason", reason)?;
         let why = format!("{} aborted it: {reason}", by.name());
-        self.step_in(by, "transaction.abort", id, Some(reason), Event::Cancelled(&why)).await
+        self.step_in(by, "transaction.abort", id, Some(reason), Event::Aborted(&why)).await
     }
 
     async fn step_in(

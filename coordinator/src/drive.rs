@@ -30,12 +30,22 @@ impl Coordinator {
                 loaded => loaded?,
             },
         };
+        if item.was_abandoned {
+            record.apply(Event::Interrupted)?;
+        }
         let mut may_be_repeat = item.attempts > 1 || !record.progress.timeline.0.is_empty();
+        let plan = record.plan.clone();
         loop {
+            let mut no_room_for = None;
             match record.next() {
                 Next::Call(call) if !stop.is_cancelled() => {
-                    let (op, outcome) = self.ask_or_call(&record, call, may_be_repeat).await;
-                    record.apply(Event::Answered(op, outcome, self.policy))?;
+                    match self.shared.shares.take(plan.request(call).0, self.concurrency).await {
+                        Ok(_share) => {
+                            let (op, outcome) = self.ask_or_call(&record, call, may_be_repeat).await;
+                            record.apply(Event::Answered(op, outcome, self.policy))?;
+                        }
+                        Err(wait) => no_room_for = Some(wait),
+                    }
                 }
                 Next::Expire => _ = record.apply(Event::Expired)?,
                 _ => {}
@@ -45,13 +55,22 @@ impl Coordinator {
                 Next::Rest => Due::Remove,
                 Next::Wait(wait) => Due::Release(item.clone(), wait),
                 _ if stop.is_cancelled() => Due::Release(item.clone(), Duration::ZERO),
+                Next::Call(_) if let Some(wait) = no_room_for => {
+                    let left = record.progress.time_left(&plan, record.age());
+                    Due::Release(item.clone(), left.map_or(wait, |left| left.min(wait)))
+                }
                 Next::Call(_) | Next::Expire => Due::Keep,
             };
             let goes_on = matches!(due, Due::Keep);
             match self.save(Change { record, creates: None, due }).await? {
                 Some(saved) if goes_on => record = saved,
                 Some(_) => return Ok(()),
-                None => (record, may_be_repeat) = (self.load(&item.subject).await?, true),
+                // Someone else has written meanwhile, so what our call came to is not stored.
+                None => {
+                    record = self.load(&item.subject).await?;
+                    record.apply(Event::Interrupted)?;
+                    may_be_repeat = true;
+                }
             }
         }
     }
@@ -68,12 +87,9 @@ impl Coordinator {
         (call.op, self.call(record, call).await)
     }
 
-    async fn call(&self, record: &Record, Call { step, op }: Call) -> Outcome {
+    async fn call(&self, record: &Record, call @ Call { step, op }: Call) -> Outcome {
         let plan = &record.plan;
-        let (target, payload) = match step.map(|step| &plan.steps[step]) {
-            Some(step) => (&*step.targets[&op], step.payload.0.get()),
-            None => (plan.check.as_deref().unwrap_or_default(), "null"),
-        };
+        let (target, payload) = plan.request(call);
         let call = async {
             match step.filter(|_| plan.mode == Mode::Xa) {
                 Some(step) => {

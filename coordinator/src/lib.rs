@@ -54,6 +54,7 @@ mod plan;
 mod record;
 mod service;
 mod settings;
+mod shares;
 mod timeline;
 mod transaction;
 mod xa;

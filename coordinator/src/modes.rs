@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Steps that run in order. If one is refused, or the timeout passes, all that may have started are compensated
-/// in reverse.
+/// in reverse. Once a step without a compensation may have started, the saga goes forward or waits for a person.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]
@@ -47,7 +47,8 @@ impl Saga {
         self
     }
 
-    /// Aborts it if its actions are not all done this long after its start. By default there is no limit.
+    /// Aborts it if its actions are not all done this long after its start. By default there is no limit. It ends
+    /// with the turn of the first step that has no compensation.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(Length(timeout)), ..self }
     }

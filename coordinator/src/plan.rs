@@ -7,7 +7,7 @@ use evenkeel_store::{Error, Result, quoted};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::{Mode, Op};
+use crate::{Mode, Op, timeline::Call};
 
 /// A branch's number has two digits.
 const MAX_STEPS: usize = 99;
@@ -90,6 +90,20 @@ impl Plan {
     /// Everyone whom it may call.
     pub(crate) fn targets(&self) -> impl Iterator<Item = &String> {
         self.steps.iter().flat_map(|step| step.targets.values()).chain(&self.check)
+    }
+
+    /// Whether this is a saga's step that has no compensation.
+    pub(crate) fn is_irreversible(&self, step: usize) -> bool {
+        self.mode == Mode::Saga
+            && self.steps.get(step).is_some_and(|it| !it.targets.contains_key(&Op::Compensate))
+    }
+
+    /// Whom a call goes to, and its payload.
+    pub(crate) fn request(&self, Call { step, op }: Call) -> (&str, &str) {
+        match step.map(|step| &self.steps[step]) {
+            Some(step) => (&step.targets[&op], step.payload.0.get()),
+            None => (self.check.as_deref().unwrap_or_default(), "null"),
+        }
     }
 
     /// The text that is stored, if the plan is within the limits.

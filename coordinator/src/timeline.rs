@@ -69,6 +69,11 @@ pub(crate) struct Entry {
 pub(crate) struct Timeline(pub Vec<Entry>);
 
 impl Timeline {
+    /// Whether this call has ever been made without an answer that says what it did.
+    pub(crate) fn has_unknown_outcome(&self, call: Option<Call>) -> bool {
+        self.0.iter().any(|entry| (entry.what, entry.call) == (Happening::Unknown, call))
+    }
+
     pub(crate) fn note(&mut self, age: Duration, what: Happening, call: Option<Call>, detail: &str) {
         let repeated = self.0.pop_if(|last| (last.what, last.call) == (what, call));
         if self.0.len() >= MAX_ENTRIES {

@@ -35,6 +35,8 @@ pub struct Transaction {
     pub created_at: Timestamp,
     /// The fingerprint of where it stands, for [`Transactions::expecting`](crate::Transactions::expecting).
     pub seen: Seen,
+    /// The steps, counted from 1, that may have started and have no compensation. An abort leaves them in effect.
+    pub irreversible: Vec<usize>,
     /// Its steps, then the topics that it publishes to.
     pub steps: Vec<StepView>,
     /// What has happened, oldest first.
@@ -108,6 +110,7 @@ impl From<Record> for Transaction {
             phase: progress.phase,
             coordinator: coordinator.to_string(),
             error: progress.error().map(Into::into),
+            irreversible: progress.irreversible(&plan).map(|step| step + 1).collect(),
             reason: progress.reason,
             created_at,
             seen,

@@ -28,6 +28,8 @@ pub struct Item {
     pub subject: String,
     /// How often it has been claimed since it was last asked for, this time included.
     pub attempts: u32,
+    /// Whether the last claim on it ran out, so that its worker may have done more than it stored.
+    pub was_abandoned: bool,
     queue: Queue,
     requests: i64,
     claim: i64,
@@ -95,7 +97,14 @@ impl Queue {
             .converted("claimed_until", "{now + ?}", subjects.iter().map(|_| TERM))
             .execute(tx)
             .await?;
-        let item = |subject| Item { subject, attempts: 1, queue: self.clone(), requests: 0, claim };
+        let item = |subject| Item {
+            subject,
+            attempts: 1,
+            was_abandoned: false,
+            queue: self.clone(),
+            requests: 0,
+            claim,
+        };
         Ok(subjects.iter().cloned().map(item).collect())
     }
 
@@ -118,7 +127,7 @@ impl Queue {
         let mut session = database.session().await?;
         let mut tx = session.begin().await?;
         let due = sql(format!(
-            "SELECT subject, attempts, requests FROM evenkeel_due WHERE queue = $1 AND {UNCLAIMED}
+            "SELECT subject, attempts, requests, claim FROM evenkeel_due WHERE queue = $1 AND {UNCLAIMED}
              ORDER BY due_at, subject LIMIT {limit} {{skip locked}}"
         ));
         let (mut items, claim) = (Vec::new(), fastrand::i64(..));
@@ -127,6 +136,7 @@ impl Queue {
             items.push(Item {
                 subject: row.get(0)?,
                 attempts,
+                was_abandoned: row.get::<Option<i64>>(3)?.is_some(),
                 queue: self.clone(),
                 requests: row.get(2)?,
                 claim,

@@ -11,6 +11,8 @@
 //! - The decision is stored before any participant hears it, and no transition leads back from it.
 //! - No step beyond the stored one can have started, even at the hands of a coordinator that was paused and has lost
 //!   its claim. So undoing the stored step and those before it undoes everything.
+//!
+//! A saga's step without a compensation cannot be undone. Once it may have started, only a person can abort the saga.
 
 use std::time::Duration;
 
@@ -34,7 +36,7 @@ named! {
         Running = "running",
         /// Everything has taken effect.
         Committed = "committed",
-        /// Everything has been undone.
+        /// Everything has been undone, except for the steps that its reason names.
         Aborted = "aborted",
         /// A call keeps failing, and waits for a person.
         Stuck = "stuck",
@@ -101,7 +103,11 @@ pub(crate) enum Event<'a> {
     Answered(Op, Outcome, RetryPolicy),
     Expired,
     Confirmed,
+    /// The instance that had it stopped without a word, perhaps in the middle of a call.
+    Interrupted,
     Cancelled(&'a str),
+    /// A person aborts it, even if some of it cannot be undone.
+    Aborted(&'a str),
     Retried(&'a str),
     /// A person did the work of the call that is stuck.
     Completed(&'a str),
@@ -160,8 +166,26 @@ impl Progress {
 
     /// The time that is left before it aborts by itself, if it ever does.
     pub(crate) fn time_left(&self, plan: &Plan, age: Duration) -> Option<Duration> {
-        let expires = self.phase.commits().is_none() && plan.check.is_none();
+        let expires = self.phase.commits().is_none()
+            && plan.check.is_none()
+            && self.irreversible(plan).next().is_none();
         plan.timeout.filter(|_| expires).map(|timeout| timeout.saturating_sub(age))
+    }
+
+    /// The steps that may have started, and that an abort would now leave in effect.
+    pub(crate) fn irreversible(&self, plan: &Plan) -> impl Iterator<Item = usize> {
+        let started = if self.phase == Phase::Trying { self.step + 1 } else { 0 };
+        (0..started).filter(|step| plan.is_irreversible(*step))
+    }
+
+    /// Whether an abort after this refusal undoes everything. A step that cannot be undone must show that it has no
+    /// effect. Its refusal of a repeat does not: it may refuse because the first call has done the work.
+    fn may_abort(&self, plan: &Plan, refused: Op) -> bool {
+        let has_no_effect = |step| {
+            step == self.step
+                && (refused == Op::Status || !self.timeline.has_unknown_outcome(self.call(plan)))
+        };
+        self.phase.commits().is_none() && self.irreversible(plan).all(has_no_effect)
     }
 
     pub(crate) fn next(&self, plan: &Plan, age: Duration) -> Next {
@@ -203,7 +227,7 @@ impl Progress {
                 );
                 match outcome {
                     Ok(()) => self.advance(),
-                    Err(Failure::Refused(_)) if decision.is_none() => {
+                    Err(Failure::Refused(_)) if self.may_abort(plan, op) => {
                         let who = call.and_then(|call| call.step).map(|step| format!("step {}", step + 1));
                         self.abort(format!(
                             "{} refused: {detail:.300}",
@@ -233,20 +257,36 @@ impl Progress {
                     self.advance();
                 }
             },
-            Event::Cancelled(why) => match decision {
-                Some(false) => return Ok(false),
-                Some(true) => return conflict("commits, and a decision is never reversed"),
-                None => {
-                    self.timeline.note(age, Happening::Cancelled, None, why);
-                    self.abort(format!("{why:.300}"));
+            Event::Interrupted if !self.irreversible(plan).any(|step| step == self.step) => return Ok(false),
+            Event::Interrupted => {
+                self.timeline.note(age, Happening::Unknown, call, "its coordinator stopped")
+            }
+            Event::Cancelled(_) | Event::Aborted(_) if decision == Some(false) => return Ok(false),
+            Event::Cancelled(_) | Event::Aborted(_) if decision == Some(true) => {
+                return conflict("commits, and a decision is never reversed");
+            }
+            Event::Cancelled(why) => {
+                if let Some(steps) = self.name_irreversible(plan) {
+                    return conflict(&format!(
+                        "may have started {steps}, which cannot be undone, so only a person can abort it"
+                    ));
                 }
-            },
+                self.timeline.note(age, Happening::Cancelled, None, why);
+                self.abort(format!("{why:.300}"));
+            }
+            Event::Aborted(why) => {
+                self.timeline.note(age, Happening::Cancelled, None, why);
+                let warning = (self.name_irreversible(plan))
+                    .map(|steps| format!("; {steps} cannot be undone, and may still be in effect"));
+                self.abort(format!("{why:.300}{}", warning.unwrap_or_default()));
+            }
             Event::Retried(_) | Event::Completed(_) if self.status() != Status::Stuck => {
                 return conflict(&format!("is not stuck: it is {}", self.status()));
             }
             // The participant's guard knows nothing of work done by hand, so it would skip the undoing.
             Event::Completed(_)
                 if self.phase == Phase::Trying
+                    && !plan.is_irreversible(self.step)
                     && (plan.mode == Mode::Tcc || self.step + 1 < plan.steps.len()) =>
             {
                 return conflict(
@@ -264,6 +304,12 @@ impl Progress {
         }
         self.skip_ahead(plan);
         Ok(true)
+    }
+
+    /// The steps that cannot be undone, in words such as "step 2 and step 3".
+    fn name_irreversible(&self, plan: &Plan) -> Option<String> {
+        let steps: Vec<_> = self.irreversible(plan).map(|step| format!("step {}", step + 1)).collect();
+        (!steps.is_empty()).then(|| steps.join(" and "))
     }
 
     fn advance(&mut self) {

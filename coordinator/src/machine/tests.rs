@@ -76,6 +76,50 @@ fn no_events_reverse_a_decision_or_leave_a_step_out() {
 }
 
 #[test]
+fn a_saga_aborts_by_itself_only_if_all_that_may_be_in_effect_is_undone() {
+    let policy = RetryPolicy { max_attempts: 2, ..RetryPolicy::default() };
+    let mut endings = std::collections::BTreeSet::new();
+    for seed in 0..5000 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let undoable: Vec<_> = (0..random.usize(1..5)).map(|_| random.u8(..3) > 0).collect();
+        let step = |undoable: &bool| {
+            let step = Step::new("f", &0).unwrap();
+            if *undoable { step.compensate("f") } else { step }
+        };
+        let plan = undoable.iter().map(step).fold(Saga::new("t"), Saga::step).timeout(SECOND * 30).into();
+        let (mut progress, mut age) = (Progress::new(&plan), Duration::ZERO);
+        let mut in_effect = vec![false; undoable.len()];
+        while !matches!(progress.status(), Status::Committed | Status::Aborted) {
+            age += SECOND * random.u32(..5);
+            let event = match (random.u8(..10), progress.next(&plan, age)) {
+                (0, _) => Event::Cancelled("no"),
+                (_, Next::Expire) => Event::Expired,
+                (_, Next::Rest) => Event::Retried("ada"),
+                (_, Next::Wait(_)) => continue,
+                (1, Next::Call(Call { step, op })) => {
+                    in_effect[step.unwrap()] |= op == Op::Action;
+                    Event::Interrupted
+                }
+                (2, Next::Call(call)) => Event::Answered(call.op, Err(Failure::refused("no")), policy),
+                (3, Next::Call(Call { step, op })) => {
+                    in_effect[step.unwrap()] |= op == Op::Action;
+                    Event::Answered(op, Err("lost".into()), policy)
+                }
+                (_, Next::Call(Call { step, op })) => {
+                    in_effect[step.unwrap()] = op == Op::Action;
+                    Event::Answered(op, Ok(()), policy)
+                }
+            };
+            _ = progress.apply(&plan, age, event);
+        }
+        let committed = progress.status() == Status::Committed;
+        assert!(in_effect.iter().all(|it| *it == committed), "seed {seed}: {in_effect:?} of {undoable:?}");
+        endings.insert((committed, undoable.contains(&false)));
+    }
+    assert_eq!(endings.len(), 4);
+}
+
+#[test]
 fn not_yet_uses_no_attempt_but_is_parked_after_a_day() {
     let plan = Saga::new("t").step(Step::new("f", &0).unwrap()).into();
     let policy = RetryPolicy { max_attempts: 1, ..RetryPolicy::default() };

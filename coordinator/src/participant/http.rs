@@ -2,13 +2,11 @@
 
 use evenkeel_http::{self as http, Address, Headers};
 use evenkeel_store::{Error, Result, quoted};
-use reqwest::{Response, StatusCode, header::CONTENT_TYPE};
+use reqwest::header::CONTENT_TYPE;
 use url::Url;
 
-use crate::{Branch, Failure, Op, Outcome};
-
-/// A connection is reused only if its answer was read to the end, which is worth this much.
-const MAX_ANSWER: usize = 64 << 10;
+use super::answer;
+use crate::{Branch, Op, Outcome};
 
 #[derive(Clone, Default)]
 pub(crate) struct Endpoints {
@@ -76,35 +74,12 @@ impl Endpoints {
             _ => http::client()?.post(url).header(CONTENT_TYPE, "application/json").body(payload.to_owned()),
         };
         let response = request.headers(self.headers.expose().clone()).send().await.map_err(http::failure)?;
-        let status = response.status();
-        match (status, text(response).await) {
-            _ if status.is_success() => Ok(()),
-            (StatusCode::CONFLICT, text) if text.is_empty() => Err(Failure::refused(status)),
-            (StatusCode::CONFLICT, text) => Err(Failure::Refused(text)),
-            (StatusCode::TOO_EARLY, _) => Err(Failure::NotYet),
-            _ if status.is_redirection() => Err(format!("{status}, and redirects are not followed").into()),
-            (_, text) if text.is_empty() => Err(status.to_string().into()),
-            (_, text) => Err(format!("{status}: {text}").into()),
-        }
+        answer::read(response).await
     }
 }
 
 fn has_login(url: &Url) -> bool {
     !url.username().is_empty() || url.password().is_some()
-}
-
-/// What comes of the body within a second. The status is the answer, so a body that stalls must not hide it.
-async fn text(mut response: Response) -> String {
-    let mut body = Vec::new();
-    let read = async {
-        while body.len() < MAX_ANSWER
-            && let Ok(Some(chunk)) = response.chunk().await
-        {
-            body.extend_from_slice(&chunk);
-        }
-    };
-    _ = tokio::time::timeout(std::time::Duration::from_secs(1), read).await;
-    String::from_utf8_lossy(&body[..body.len().min(1000)]).trim().to_owned()
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Whom a coordinator can call: functions, HTTP endpoints and databases.
 
+mod answer;
 mod http;
 
 use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc};

@@ -90,7 +90,7 @@ pub(super) const SCHEMAS: &[(&str, &str)] = &[
     (
         "TransactionSummary",
         "id:string mode:string status:string phase:string coordinator:string reason:string? error:string? created_at:time
-         seen:string",
+         seen:string irreversible:[integer]",
     ),
     ("Transactions", "items:[TransactionSummary] next:string?"),
     ("Transaction", "+TransactionSummary steps:[{string}] timeline:[Moment]"),

@@ -2,11 +2,14 @@
 
 mod bank;
 mod bank_xa;
+mod dtm_answers;
 mod examples;
 mod guard;
+mod irreversible;
 mod messages;
 pub(crate) mod participant;
 mod sagas;
+mod shares;
 mod tcc;
 mod two_phase;
 

@@ -58,12 +58,10 @@ impl Scripted {
             if status == HANG {
                 std::future::pending::<()>().await;
             }
-            // DTM would let these words override the status.
-            let text = if status == 200 { "FAILURE ONGOING" } else { "SUCCESS" };
             (
                 StatusCode::from_u16(status).unwrap(),
                 [("location", "/?gid=x&trans_type=saga&branch_id=99&op=action")],
-                text,
+                "SUCCESS",
             )
         };
         let (url, _server) = listen(Router::new().fallback(answer)).await;

@@ -46,7 +46,7 @@ async fn a_refusal_compensates_in_reverse_every_step_that_may_have_started(db: D
 }
 
 #[tokio::test]
-async fn participants_are_called_as_dtm_calls_them_and_only_the_status_counts() {
+async fn participants_are_called_as_dtm_calls_them() {
     let db = Db::new(Server::Postgres).await;
     let (participant, coordinator, _instance) = rig(&db, 3).await;
     // Two failures are allowed, so the five "not yet" use up none.
