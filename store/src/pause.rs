@@ -8,7 +8,7 @@ use serde::Serialize;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Database, Executor, Health, Result, sql};
+use crate::{Cause, Database, Executor, Health, Result, Supervisor, sql};
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -45,7 +45,7 @@ impl Pause {
         Ok(change.execute(on).await? > 0)
     }
 
-    /// Waits while the service is paused, and gives a token for one stint of its work. Run that with
+    /// Waits until the service is known not to be paused, and gives a token for one stint of its work. Run that with
     /// [`watch`](Self::watch). It gives `None` once `stop` is cancelled.
     #[doc(hidden)]
     pub async fn wait(
@@ -55,10 +55,18 @@ impl Pause {
         stop: &CancellationToken,
     ) -> Option<CancellationToken> {
         let wait = async {
-            // An outage is for the service to report, and `watch` finds the pause when it ends.
-            while is_paused(database, service).await {
-                health.beat();
-                sleep(POLL).await;
+            let mut supervisor = Supervisor::new(service.into(), database, health);
+            loop {
+                match is_paused(database, service).await {
+                    Ok(false) => return,
+                    Ok(true) => {
+                        health.beat();
+                        sleep(POLL).await;
+                    }
+                    // The service makes the same check before any work, and ends with its error.
+                    Err(error) if error.cause() != Cause::Outage && is_unusable(database).await => return,
+                    Err(error) => supervisor.wait(&error).await,
+                }
             }
         };
         stop.run_until_cancelled(wait).await.filter(|()| !stop.is_cancelled()).map(|()| stop.child_token())
@@ -74,7 +82,8 @@ impl Pause {
     ) -> T {
         let watch = async {
             sleep(POLL).await;
-            while !is_paused(database, service).await {
+            // An outage is for the service to report.
+            while !matches!(is_paused(database, service).await, Ok(true)) {
                 sleep(POLL).await;
             }
             tracing::info!("{service} is paused");
@@ -87,12 +96,11 @@ impl Pause {
     }
 }
 
-async fn is_paused(database: &Database, service: &str) -> bool {
-    let row = async {
-        sql("SELECT 1 FROM evenkeel_pauses WHERE service = $1")
-            .bind(service)
-            .optional(&mut database.session().await?)
-            .await
-    };
-    matches!(row.await, Ok(Some(_)))
+async fn is_paused(database: &Database, service: &str) -> Result<bool> {
+    let pause = sql("SELECT 1 FROM evenkeel_pauses WHERE service = $1").bind(service);
+    Ok(pause.optional(&mut database.session().await?).await?.is_some())
+}
+
+async fn is_unusable(database: &Database) -> bool {
+    database.check().await.is_err_and(|error| !matches!(error.cause(), Cause::Outage | Cause::Contention))
 }

@@ -48,6 +48,7 @@ mod handlers;
 mod kafka;
 mod log_order;
 mod outages;
+mod pauses;
 mod processes;
 mod promotion;
 mod reconcile;
