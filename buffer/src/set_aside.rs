@@ -4,11 +4,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use evenkeel_store::{
-    Database, Error, Result, RetryPolicy,
+    Database, Result, RetryPolicy,
     held::{HeldKeys, Side},
     sql,
 };
-use tokio::sync::Semaphore;
 
 use crate::journal::Pending;
 
@@ -20,23 +19,13 @@ pub(crate) struct SetAside {
     keys: HeldKeys,
     /// False spares readers the query.
     maybe: AtomicBool,
-    /// Each lookup takes a connection beside the pool's.
-    lookups: Semaphore,
 }
 
 impl SetAside {
     pub(crate) fn new(database: Database, consumer: &str, topic: &str, partition: String) -> Self {
         let keys = HeldKeys::new(Side::Consumer, consumer, vec![partition.clone()], RetryPolicy::default());
         let (consumer, topic) = (consumer.into(), topic.into());
-        Self {
-            database,
-            consumer,
-            topic,
-            partition,
-            keys,
-            maybe: AtomicBool::new(true),
-            lookups: Semaphore::new(4),
-        }
+        Self { database, consumer, topic, partition, keys, maybe: AtomicBool::new(true) }
     }
 
     /// Finds out whether there are any. It must run before the journal forgets a write that may be among them.
@@ -57,7 +46,6 @@ impl SetAside {
         if !self.maybe.load(Ordering::SeqCst) {
             return Ok(None);
         }
-        let _turn = self.lookups.acquire().await.map_err(|closed| Error::Unavailable(closed.to_string()))?;
         let latest = sql("SELECT payload FROM evenkeel_held
                           WHERE key_hash = $1 AND state IN ('held', 'retrying', 'parked') AND message_key = $2
                           ORDER BY place DESC LIMIT 1");

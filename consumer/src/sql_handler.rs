@@ -3,7 +3,7 @@
 use std::{borrow::Cow, collections::HashMap, str::FromStr, sync::Arc};
 
 use evenkeel_outbox::wire::json_text;
-use evenkeel_store::{Link, Value, rehearse, run_statement};
+use evenkeel_store::{Link, Value, rehearse, run_statement_as_given};
 use serde_json::value::RawValue;
 use tokio::sync::OnceCell;
 
@@ -106,7 +106,7 @@ impl SqlHandler {
         let values =
             self.arguments.iter().map(|it| it.value(message).map(Value::Text)).collect::<Result<_, _>>()?;
         self.rehearsed.get_or_try_init(|| rehearse(&mut link, &self.statement, self.arguments.len())).await?;
-        Ok(run_statement(&mut link, &self.statement, values).await.map(drop)?)
+        Ok(run_statement_as_given(&mut link, &self.statement, values).await.map(drop)?)
     }
 }
 

@@ -56,8 +56,8 @@ pub(crate) struct Shared {
     pub source: OnceCell<String>,
     reads: Arc<Batcher<String, Record>>,
     writes: Arc<Batcher<Change, Batched>>,
-    /// It bounds the connections of those who write outside a batch.
-    lone_writes: Semaphore,
+    /// For those who write outside a batch. They may wait for locks, and must not keep the batches from a connection.
+    lone_writes: Database,
     /// By a hash of the id, so that nothing has to be cleaned up after a waiter.
     changed: Vec<Notify>,
 }
@@ -80,6 +80,7 @@ impl Coordinator {
             })
         });
         let shared = Shared {
+            lone_writes: database.with_connections(16),
             name: name.into(),
             database,
             health: Health::default(),
@@ -89,7 +90,6 @@ impl Coordinator {
             source: OnceCell::new(),
             reads,
             writes,
-            lone_writes: Semaphore::new(16),
             changed: (0..1024).map(|_| Notify::new()).collect(),
         };
         Ok(Self {
@@ -309,8 +309,7 @@ impl Coordinator {
         let saved = match self.shared.writes.ask(change).await? {
             Batched::Done(saved) => saved,
             Batched::Returned(change) => {
-                let _turn = self.shared.lone_writes.acquire().await;
-                journal::commit(&self.shared.database, vec![change]).await?.pop().flatten()
+                journal::commit(&self.shared.lone_writes, vec![change]).await?.pop().flatten()
             }
         };
         if is_due {

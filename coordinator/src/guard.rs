@@ -15,7 +15,6 @@ use evenkeel_store::{
     UserTransaction, Value, named, sql, sqlx::Pool,
 };
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 
 use crate::{Branch, Failure, Mode, Op, Outcome};
 
@@ -72,7 +71,6 @@ fn transition(op: Op, state: State) -> (State, Admission) {
 pub struct Guard<DB> {
     database: Database,
     for_work: Database,
-    connections: Arc<Semaphore>,
     retention: Duration,
     pruned: Arc<Mutex<Option<Instant>>>,
     driver: PhantomData<fn() -> DB>,
@@ -80,14 +78,8 @@ pub struct Guard<DB> {
 
 impl<DB> Clone for Guard<DB> {
     fn clone(&self) -> Self {
-        let Self { database, for_work, connections, pruned, .. } = self;
-        Self {
-            database: database.clone(),
-            for_work: for_work.clone(),
-            connections: connections.clone(),
-            pruned: pruned.clone(),
-            ..*self
-        }
+        let Self { database, for_work, pruned, .. } = self;
+        Self { database: database.clone(), for_work: for_work.clone(), pruned: pruned.clone(), ..*self }
     }
 }
 
@@ -96,8 +88,9 @@ impl<DB: Backend> Guard<DB> {
     pub fn new(pool: &Pool<DB>) -> Self {
         Self {
             database: pool.into(),
-            for_work: Database::from(pool).for_handlers(PATIENCE),
-            connections: Arc::new(Semaphore::new(pool.options().get_max_connections() as usize)),
+            for_work: Database::from(pool)
+                .for_handlers(PATIENCE)
+                .with_connections(pool.options().get_max_connections() as usize),
             retention: Duration::from_secs(400 * 86_400),
             pruned: Arc::default(),
             driver: PhantomData,
@@ -127,7 +120,6 @@ impl<DB: Backend> Guard<DB> {
         branch: &Branch,
         work: impl AsyncFnOnce(&mut DB::Connection) -> Outcome,
     ) -> Outcome {
-        let _connection = self.connections.acquire().await?;
         let mut session = self.for_work.session().await?;
         let options = TransactionOptions { lock_wait: LOCK_WAIT, ..TransactionOptions::default() };
         let began = Instant::now();

@@ -7,12 +7,8 @@ use evenkeel_coordinator::Coordinator;
 use evenkeel_ops::{Role, User, Users};
 use evenkeel_reconciler::Reconciler;
 use evenkeel_store::{Batcher, Database};
-use tokio::sync::Semaphore;
 
 use crate::{api, mask::Mask, pages, reply};
-
-/// Each may take a connection to the database, which a flood of requests must not use up.
-const REQUESTS_AT_ONCE: usize = 12;
 
 type Login = dyn Fn(&Parts) -> Option<User> + Send + Sync;
 
@@ -36,7 +32,6 @@ pub struct Dashboard {
     pub(crate) login: Option<Arc<Login>>,
     pub(crate) session: Duration,
     pub(crate) https: bool,
-    pub(crate) turns: Arc<Semaphore>,
 }
 
 /// A route that needs a user.
@@ -73,7 +68,6 @@ impl Dashboard {
             login: None,
             session: Duration::from_secs(12 * 3600),
             https: false,
-            turns: Semaphore::new(REQUESTS_AT_ONCE).into(),
         }
     }
 

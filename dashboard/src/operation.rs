@@ -39,8 +39,6 @@ pub(crate) struct Operation {
     pub columns: &'static [Column],
     /// What a page says after it.
     pub notice: fn(&Value) -> String,
-    /// Whether it needs a turn, for a connection of its own.
-    connects: bool,
     run: Arc<dyn Fn(Call) -> BoxFuture<'static, Result<Value>> + Send + Sync>,
 }
 
@@ -71,7 +69,6 @@ impl Operation {
             template: None,
             columns: &[],
             notice,
-            connects: true,
             run,
         }
     }
@@ -102,11 +99,6 @@ impl Operation {
 
     pub(crate) fn says(self, notice: fn(&Value) -> String) -> Self {
         Self { notice, ..self }
-    }
-
-    /// For one that shares its connection with all calls at that moment, so that more at once cost less each.
-    pub(crate) fn batched(self) -> Self {
-        Self { connects: false, ..self }
     }
 
     /// The download of all that this list has.
@@ -153,16 +145,13 @@ impl Operation {
 
     /// Runs it to its end, even if the caller goes away, and masks its result.
     pub(crate) async fn run(&self, mut call: Call) -> Result<Value> {
-        let (turns, mask) = (call.dashboard.turns.clone(), call.dashboard.mask.clone());
-        let turn = if self.connects { Some(turns.acquire_owned().await) } else { None };
+        let mask = call.dashboard.mask.clone();
         if let Some(shard) = call.text("shard") {
             call.dashboard = call.dashboard.on_shard(shard).await?;
         }
         let run = self.run.clone();
         let work = crate::masked_call::run(self.path, call, move |call| run(call));
-        let mut result = tokio::spawn(work.map(|result| (result, turn).0))
-            .await
-            .map_err(|error| Error::Setup(error.to_string()))??;
+        let mut result = tokio::spawn(work).await.map_err(|error| Error::Setup(error.to_string()))??;
         mask.apply(&mut result);
         Ok(result)
     }

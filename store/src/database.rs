@@ -1,23 +1,19 @@
-//! The handle on a database, and the connections that it keeps.
+//! The handle on a database, and how it connects.
 
-use std::{
-    fmt,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{fmt, panic::Location, sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
+use futures_util::future::BoxFuture;
 use sqlx::ConnectOptions;
+use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
 use crate::{
     Backend, DatabaseUrl, Dialect, Error, Result, Schema, Session,
-    session::{Driver, Owned},
+    connections::Connections,
+    session::{DEADLINE, Driver, Owned},
     sql, standby,
 };
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
-/// Below [`Database::patience`], after which MySQL closes an idle connection.
-const KEEP_IDLE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub(crate) enum Pool {
@@ -33,16 +29,17 @@ pub(crate) enum Pool {
 ///
 /// Connections are taken out of the pool for good, with the pool's options and hooks applied. So background
 /// work never keeps a request waiting for a connection, and one that was interrupted is closed, never reused.
+/// All handles over one pool share as many as the pool may have, or 10 for a URL, and one more for each further kind of
+/// work that runs at that moment. Calls beyond that wait their turn.
 #[derive(Clone)]
 pub struct Database {
-    pool: Pool,
+    connections: Arc<Connections>,
     dialect: Dialect,
     schema: Option<Schema>,
     /// Set if the pool is ours, and serves only to hold the options.
     url: Option<DatabaseUrl>,
     patience: Duration,
     for_handlers: bool,
-    idle: Arc<Mutex<Vec<(Owned, Instant)>>>,
 }
 
 impl<DB: Backend> From<sqlx::Pool<DB>> for Database {
@@ -66,7 +63,14 @@ impl From<&Database> for Database {
 impl Database {
     pub(crate) fn over(pool: Pool, dialect: Dialect) -> Self {
         let patience = Duration::from_secs(10);
-        Self { pool, dialect, schema: None, url: None, patience, for_handlers: false, idle: Arc::default() }
+        Self {
+            connections: Connections::of(pool),
+            dialect,
+            schema: None,
+            url: None,
+            patience,
+            for_handlers: false,
+        }
     }
 
     /// Names a database. It connects at first use.
@@ -83,23 +87,23 @@ impl Database {
         url: &DatabaseUrl,
         #[allow(unused, reason = "only SQLite has files")] create: bool,
     ) -> Result<Self> {
-        fn options<O: ConnectOptions>(url: &DatabaseUrl) -> Result<O> {
-            let options = url.expose().parse::<O>();
-            let invalid = |error| Error::Invalid(format!("the URL of {url} cannot be used: {error}"));
-            Ok(options.map_err(invalid)?.disable_statement_logging())
-        }
+        let invalid =
+            |error: sqlx::Error| Error::Invalid(format!("the URL of {url} cannot be used: {error}"));
         let pool = match url.dialect() {
             #[cfg(feature = "postgres")]
             Dialect::Postgres => {
-                // PgBouncer refuses that start-up parameter.
-                let options = options::<sqlx::postgres::PgConnectOptions>(url)?.extra_float_digits(None);
+                let options = crate::defaults::postgres_options(url).map_err(invalid)?;
                 Pool::Postgres(sqlx::Pool::connect_lazy_with(options))
             }
             #[cfg(feature = "mysql")]
-            Dialect::MySql => Pool::MySql(sqlx::Pool::connect_lazy_with(options(url)?)),
+            Dialect::MySql => {
+                let options: sqlx::mysql::MySqlConnectOptions = url.expose().parse().map_err(invalid)?;
+                Pool::MySql(sqlx::Pool::connect_lazy_with(options.disable_statement_logging()))
+            }
             #[cfg(feature = "sqlite")]
             Dialect::Sqlite => {
-                let options = options::<sqlx::sqlite::SqliteConnectOptions>(url)?.create_if_missing(create);
+                let options: sqlx::sqlite::SqliteConnectOptions = url.expose().parse().map_err(invalid)?;
+                let options = options.disable_statement_logging().create_if_missing(create);
                 Pool::Sqlite(sqlx::Pool::connect_lazy_with(options))
             }
             #[allow(unreachable_patterns, reason = "every driver may be compiled in")]
@@ -121,14 +125,21 @@ impl Database {
     }
 
     /// A handle with connections of its own for users' code, which may leave a transaction idle for `patience`.
-    /// They must be used only inside transactions.
+    /// They must be used only inside transactions, and the caller decides how many of those run at once.
+    ///
+    /// Over a pool they have the pool's time zone and SQL mode, so that the code's statements mean what they mean in
+    /// the rest of its service. Over a URL they have the server's own.
     pub fn for_handlers(&self, patience: Duration) -> Self {
         Self {
             patience: patience.max(self.patience),
             for_handlers: true,
-            idle: Arc::default(),
-            ..self.clone()
+            ..self.with_connections(usize::MAX)
         }
+    }
+
+    /// A handle with connections of its own, of which one kind of work can have `limit` at once.
+    pub fn with_connections(&self, limit: usize) -> Self {
+        Self { connections: Connections::new(self.connections.pool.clone(), limit), ..self.clone() }
     }
 
     /// The kind of database.
@@ -151,21 +162,36 @@ impl Database {
         self.patience
     }
 
-    /// A connection, reused if one is at hand.
-    pub async fn session(&self) -> Result<Session> {
-        let reused = {
-            let mut idle = self.idle.lock();
-            idle.retain(|(_, since)| since.elapsed() < KEEP_IDLE);
-            idle.pop()
-        };
-        if let Some((connection, _)) = reused {
-            return Ok(Session::new(self.clone(), connection));
+    /// A connection, reused if one is at hand. If too many are in use it waits, for up to 30 s.
+    #[track_caller]
+    pub fn session(&self) -> impl Future<Output = Result<Session>> + Send {
+        let caller = Location::caller();
+        async move {
+            let permit = timeout(DEADLINE, self.connections.permit(caller)).await.map_err(|_| {
+                Error::Unavailable(format!(
+                    "no connection to {self} came free in {} s: it is slow, or is asked too much at once",
+                    DEADLINE.as_secs()
+                ))
+            })?;
+            self.session_with(Some(permit)).await
         }
-        let connection = tokio::time::timeout(CONNECT_DEADLINE, self.connect())
+    }
+
+    /// A connection that waits for no other, for a lease. Each lease uses one at a time.
+    pub(crate) async fn urgent_session(&self) -> Result<Session> {
+        self.session_with(None).await
+    }
+
+    async fn session_with(&self, permit: Option<OwnedSemaphorePermit>) -> Result<Session> {
+        if let Some(connection) = self.connections.reuse() {
+            return Ok(Session::new(self.clone(), connection, permit));
+        }
+        // Boxed, or every future that asks for a session would be as large as a login.
+        let connection = timeout(CONNECT_DEADLINE, Box::pin(self.connect()))
             .await
             .map_err(|_| self.unreachable("it did not answer in 10 s"))?
             .map_err(|error| self.unreachable(error))?;
-        let mut session = Session::new(self.clone(), connection);
+        let mut session = Session::new(self.clone(), connection, permit);
         if self.dialect == Dialect::Postgres && !self.for_handlers {
             standby::listen_if_needed(&mut session).await?;
         }
@@ -182,12 +208,24 @@ impl Database {
     }
 
     async fn connect(&self) -> sqlx::Result<Owned> {
-        Owned::new(each_driver!(&self.pool, Pool(pool) => Driver: match self.url {
+        let driver = match (&self.connections.pool, &self.url) {
+            #[cfg(feature = "postgres")]
+            (Pool::Postgres(pool), Some(url)) if self.for_handlers => {
+                let mut connection = connect_like(pool).await?;
+                crate::defaults::adopt_postgres_defaults(&mut connection, url).await?;
+                Driver::Postgres(connection)
+            }
+            #[cfg(feature = "mysql")]
+            (Pool::MySql(_), Some(url)) if self.for_handlers => {
+                Driver::MySql(crate::defaults::connect_to_mysql(url).await?)
+            }
             // A pool would retry in silence until it timed out, and hide the cause.
-            Some(_) => pool.connect_options().connect().await?,
-            None => pool.acquire().await?.detach(),
-        }))
-        .await
+            (pool, Some(_)) => {
+                each_driver!(pool, Pool(pool) => Driver: connect_like(pool).await?)
+            }
+            (pool, None) => each_driver!(pool, Pool(pool) => Driver: pool.acquire().await?.detach()),
+        };
+        Owned::new(driver).await
     }
 
     fn unreachable(&self, cause: impl fmt::Display) -> Error {
@@ -202,13 +240,19 @@ impl Database {
     }
 
     pub(crate) fn keep(&self, connection: Owned) {
-        self.idle.lock().push((connection, Instant::now()));
+        self.connections.keep(connection);
     }
 
     /// Closes the idle connections, which after an outage are dead or lead to a demoted primary.
     pub fn disconnect(&self) {
-        self.idle.lock().clear();
+        self.connections.close_idle();
     }
+}
+
+/// Connects with a pool's options, and not through it.
+fn connect_like<DB: Backend>(pool: &sqlx::Pool<DB>) -> BoxFuture<'static, sqlx::Result<DB::Connection>> {
+    let options = pool.connect_options();
+    Box::pin(async move { options.connect().await })
 }
 
 impl fmt::Display for Database {

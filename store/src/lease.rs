@@ -113,7 +113,7 @@ impl Lease {
         let renewal = sql(
             "UPDATE evenkeel_leases SET expires_at = {now + $3}, epoch = epoch + $4 WHERE name = $1 AND epoch = $2",
         );
-        let mut session = self.database.session().await?;
+        let mut session = self.database.urgent_session().await?;
         let held =
             renewal.bind(&self.name).bind(self.epoch).bind(term).bind(epochs).execute(&mut session).await?
                 == 1;

@@ -43,7 +43,10 @@ macro_rules! each_driver {
 
 mod batch;
 mod bucket;
+mod connections;
 mod database;
+#[doc(hidden)]
+pub mod defaults;
 mod dialect;
 mod driver;
 mod due;
@@ -104,6 +107,6 @@ pub use supervisor::Supervisor;
 pub use url::{DatabaseUrl, InvalidUrl};
 pub use user_transaction::{
     AbandonedTransaction, PreparedTransaction, TransactionOptions, UserTransaction, refuses_commit,
-    run_statement,
+    run_statement, run_statement_as_given,
 };
 pub use value::Value;

@@ -10,6 +10,7 @@ use std::{
 };
 
 use sqlx::{AssertSqlSafe, Connection as _};
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{Cause, Connection, Database, Dialect, Error, Result, Schema, sql, standby};
 
@@ -127,11 +128,12 @@ pub struct Session {
     database: Database,
     connection: Option<Owned>,
     unfinished: u32,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Session {
-    pub(crate) fn new(database: Database, connection: Owned) -> Self {
-        Self { database, connection: Some(connection), unfinished: 0 }
+    pub(crate) fn new(database: Database, connection: Owned, permit: Option<OwnedSemaphorePermit>) -> Self {
+        Self { database, connection: Some(connection), unfinished: 0, _permit: permit }
     }
 
     pub(crate) fn database(&self) -> &Database {
@@ -162,7 +164,7 @@ impl Session {
 
     /// Begins a transaction with these statements.
     pub async fn begin_with(&mut self, statement: String) -> Result<Tx<'_>> {
-        let Self { database, connection, unfinished } = self;
+        let Self { database, connection, unfinished, .. } = self;
         let Owned { driver, may_commit, .. } = connection.as_mut().expect("it is taken only on drop");
         *unfinished += 1;
         let statement = AssertSqlSafe(statement);

@@ -18,9 +18,14 @@ use std::{
     time::Duration,
 };
 
+use jiff::civil::DateTime;
 use sqlx::error::DatabaseError;
 
-use crate::{Cause, Database, Dialect, Error, Executor, Link, Result, Session, Sql, Tx, Value, sql};
+use crate::{
+    Cause, Database, Dialect, Error, Executor, Link, Result, Session, Sql, Tx, Value,
+    defaults::{RESTORE_ZONE, localize_arguments},
+    sql,
+};
 
 /// The setting that the cursor's query asks for, which no server has.
 const MISSING_SETTING: &str = "evenkeel_refuses_this_commit";
@@ -187,7 +192,7 @@ fn begin_on_mysql(options: TransactionOptions<'_>, patience: Duration, name: &st
     let autocommit = u8::from(options.xid.is_some());
     let mut statements = vec![
         Dialect::MySql.lock_limit(options.lock_wait),
-        format!("SET wait_timeout = {idle}, autocommit = {autocommit}"),
+        format!("SET wait_timeout = {idle}, autocommit = {autocommit}, {RESTORE_ZONE}"),
         format!("DO GET_LOCK({name}, 0)"),
     ];
     statements.extend(options.characteristics.map(|it| format!("SET TRANSACTION {it}")));
@@ -200,11 +205,28 @@ fn has_code(error: &Error, codes: &[&str]) -> bool {
     refusal.code().is_some_and(|code| codes.contains(&&*code))
 }
 
+/// Like [`run_statement_as_given`], for values from a comparison, whose times are in UTC.
+pub async fn run_statement(on: &mut impl Executor, text: &str, mut values: Vec<Value<'_>>) -> Result<u64> {
+    let times = values.iter_mut().enumerate().filter_map(|(index, value)| match value {
+        Value::Text(Some(text)) if DateTime::strptime("%F %T%.f", &**text).is_ok() => {
+            Some((index, text.to_mut()))
+        }
+        _ => None,
+    });
+    let times = times.collect();
+    localize_arguments(on, text, times).await?;
+    run_statement_as_given(on, text, values).await
+}
+
 /// Runs a user's statement within a [`UserTransaction`], and counts the rows that it changed.
 ///
 /// A procedure on MySQL can catch the refusal of its own `START TRANSACTION` or `COMMIT`, and return as if it had done
 /// its work. The server counts such statements even when it refuses them, and that is then an error here.
-pub async fn run_statement(on: &mut impl Executor, text: &str, values: Vec<Value<'_>>) -> Result<u64> {
+pub async fn run_statement_as_given(
+    on: &mut impl Executor,
+    text: &str,
+    values: Vec<Value<'_>>,
+) -> Result<u64> {
     let statement = values.into_iter().fold(sql(text).verbatim().patient(), Sql::bind);
     let calls = || {
         text.split(|it: char| !it.is_alphanumeric() && it != '_')

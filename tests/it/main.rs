@@ -36,6 +36,7 @@ macro_rules! on_every_rig {
 mod chaos;
 mod commands;
 mod compare;
+mod connections;
 mod coordinate;
 mod dashboard;
 mod debezium;
@@ -58,6 +59,7 @@ mod retention;
 mod rig;
 mod schema;
 mod security;
+mod server_settings;
 mod shards;
 mod trace_context;
 mod upgrade;

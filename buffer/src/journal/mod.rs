@@ -14,7 +14,7 @@ use sqlx::{
     ConnectOptions, SqlitePool,
     sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous},
 };
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use writer::{Change, Command};
 pub(crate) use writer::{Counts, Writer, size};
 
@@ -68,8 +68,6 @@ pub(crate) struct Journal {
     pub(crate) source: String,
     pub(crate) counts: watch::Receiver<Counts>,
     commands: mpsc::Sender<Command>,
-    /// Each reader takes a connection, and each connection a thread.
-    readers: Semaphore,
 }
 
 impl Journal {
@@ -99,7 +97,7 @@ impl Journal {
         let writer = Writer::new(database.clone(), lock, name, limit, received)
             .await
             .map_err(|error| failed(&error))?;
-        Ok((Self { database, source, counts: writer.counts(), commands, readers: Semaphore::new(4) }, writer))
+        Ok((Self { database, source, counts: writer.counts(), commands }, writer))
     }
 
     /// Returns once the write is on disk.
@@ -119,7 +117,6 @@ impl Journal {
     }
 
     pub(crate) async fn latest(&self, key: &str) -> Result<Option<Pending>, Error> {
-        let _turn = self.readers.acquire().await.map_err(|_| Error::Closed)?;
         let read = async {
             let latest =
                 sql("SELECT value FROM evenkeel_buffer_writes WHERE key = $1 ORDER BY seq DESC LIMIT 1");

@@ -1,12 +1,8 @@
 //! A database that takes part, and how each kind spells the steps of a branch.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use evenkeel_store::{Cause, Database, Dialect, Error, Result, Session, sql};
-use tokio::sync::Semaphore;
-
-/// For finishing branches, so that recovering thousands does not open a connection for each.
-const CONNECTIONS: usize = 4;
 
 #[derive(Clone)]
 pub(crate) struct Resource {
@@ -14,7 +10,6 @@ pub(crate) struct Resource {
     database: Database,
     /// Connections apart, since a branch changes their settings.
     for_work: Database,
-    finishing: Arc<Semaphore>,
 }
 
 /// Whether a database can take part in a two-phase commit.
@@ -38,9 +33,8 @@ impl Resource {
                 "the database {name} is SQLite, which has no prepared transactions"
             )));
         }
-        let (for_work, finishing) =
-            (database.for_handlers(Duration::ZERO), Semaphore::new(CONNECTIONS).into());
-        Ok(Self { name: name.into(), database, for_work, finishing })
+        let for_work = database.for_handlers(Duration::ZERO);
+        Ok(Self { name: name.into(), database, for_work })
     }
 
     pub(super) async fn session(&self) -> Result<Session> {
@@ -49,7 +43,6 @@ impl Resource {
 
     /// Finishes a branch from any connection. One that is no longer prepared was finished before.
     pub(crate) async fn finish(&self, xid: &str, commit: bool) -> Result<()> {
-        let _turn = self.finishing.acquire().await;
         let finished =
             sql(self.verdict(xid, commit)).verbatim().script(&mut self.database.session().await?).await;
         match finished {

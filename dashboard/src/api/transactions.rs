@@ -28,7 +28,7 @@ pub(crate) fn listing() -> [Param; 3] {
 pub(super) fn operations() -> Vec<Operation> {
     let starting = |operation: Operation| {
         let id = text("id", "Makes the request safe to repeat. By default it is a new ULID");
-        operation.takes([id]).returns("Transaction").batched()
+        operation.takes([id]).returns("Transaction")
     };
     let on_one =
         |operation: Operation| operation.takes([text("id", "Its id").required()]).returns("Transaction");
@@ -83,22 +83,19 @@ pub(super) fn operations() -> Vec<Operation> {
             .takes([integer(
                 "wait",
                 "Seconds, up to 60, to wait until it ends, is stuck, or holds its reservations",
-            )])
-            .batched(),
+            )]),
         on_one(Operation::post(
             "/transactions/{id}/confirm",
             role,
             "Decides that a held one commits",
             |call| async move { Ok(json!(coordinator(&call).confirm(&call.get::<String>("id")?).await?)) },
-        ))
-        .batched(),
+        )),
         on_one(Operation::post(
             "/transactions/{id}/cancel",
             role,
             "Decides, as its caller, that it aborts",
             |call| async move { Ok(json!(coordinator(&call).cancel(&call.get::<String>("id")?).await?)) },
-        ))
-        .batched(),
+        )),
         on_one(Operation::post(
             "/transactions/{id}/retry",
             role,

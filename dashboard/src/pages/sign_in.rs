@@ -76,10 +76,7 @@ async fn enter(entrance: Entrance, dashboard: Dashboard, request: Request) -> Re
 
     let (users, term) = (visit.dashboard.users(), visit.dashboard.session);
     let invitation = match entrance {
-        Entrance::Invitation => {
-            let _turn = visit.dashboard.turns.acquire().await;
-            users.invitation(&link).await.map(Some)
-        }
+        Entrance::Invitation => users.invitation(&link).await.map(Some),
         _ => Ok(None),
     };
     let invitation = match invitation {
@@ -117,7 +114,6 @@ async fn sign_out(State(dashboard): State<Dashboard>, request: Request) -> Respo
     let mut visit = Visit::new(dashboard, parts).await;
     let ended = async {
         visit.form(&read_body(body).await?)?;
-        let _turn = visit.dashboard.turns.acquire().await;
         Ok(visit.dashboard.users().sign_out(&visit.cookie(SESSION).unwrap_or_default()).await?)
     };
     if let Err(refusal) = ended.await {

@@ -45,10 +45,7 @@ impl Visit {
     pub(super) async fn identify(&mut self) -> Result<()> {
         self.user = match (&self.dashboard.login, self.cookie(SESSION)) {
             (Some(login), _) => login(&self.parts),
-            (None, Some(session)) => {
-                let _turn = self.dashboard.turns.acquire().await;
-                self.dashboard.users().by_session(&session).await?
-            }
+            (None, Some(session)) => self.dashboard.users().by_session(&session).await?,
             (None, None) => None,
         };
         Ok(())

@@ -13,6 +13,7 @@ mod sqlite;
 use std::time::Duration;
 
 use evenkeel_store::{Cause, DatabaseUrl, Dialect, Schema};
+use jiff::Timestamp;
 
 use super::{Request, Sink, Source, Wanted, block_on};
 use crate::{
@@ -44,9 +45,11 @@ struct Relation {
     /// What follows `FROM`.
     from: String,
     args: Vec<String>,
+    /// The indexes of the arguments that are times in UTC.
+    times: Vec<usize>,
     /// If it is a table: its name, after its schema's if that was given.
     path: Vec<String>,
-    dialect: Dialect,
+    url: DatabaseUrl,
 }
 
 impl Database {
@@ -65,7 +68,12 @@ impl Database {
                 (Some(table), None) => Relation::table(url, table),
                 (None, Some(query)) => {
                     let args = settings.args.iter().map(|name| variables.get(name).map(str::to_owned));
-                    Relation::query(url, query, args.collect::<Result<_>>()?)
+                    let times =
+                        (0..settings.args.len()).filter(|index| settings.args[*index].ends_with(".utc"));
+                    Relation {
+                        times: times.collect(),
+                        ..Relation::query(url, query, args.collect::<Result<_>>()?)
+                    }
                 }
                 _ => return Err(invalid!("{url} needs either a `table`, as in URL#table, or a `query`")),
             };
@@ -84,9 +92,7 @@ impl Database {
     async fn read_all(&self, request: &Request, sink: &mut dyn Sink) -> Result<()> {
         for (member, mut snapshot) in self.members.iter().zip(self.snapshots(request).await?) {
             let relation = match self.lookup.as_ref().zip(request.key()) {
-                Some((lookup, key)) => {
-                    &Relation::query(&member.url, lookup, key.iter().map(|(_, text)| text.clone()).collect())
-                }
+                Some((lookup, key)) => &Relation::lookup(&member.url, lookup, key),
                 None => &member.relation,
             };
             let read = async {
@@ -124,13 +130,40 @@ impl Relation {
         });
         let path: Vec<_> = pieces.map(|piece| piece.trim_matches(['"', '`']).to_owned()).collect();
         let from = path.iter().map(|name| url.dialect().quote(name)).collect::<Vec<_>>().join(".");
-        Self { name: format!("{url}#{table}"), from, args: Vec::new(), path, dialect: url.dialect() }
+        Self {
+            name: format!("{url}#{table}"),
+            from,
+            args: Vec::new(),
+            path,
+            times: Vec::new(),
+            url: url.clone(),
+        }
     }
 
     fn query(url: &DatabaseUrl, query: &str, args: Vec<String>) -> Self {
         // The line break ends a comment that the query may end in.
         let from = format!("({}\n) AS source", query.trim().trim_end_matches(';'));
-        Self { name: format!("a query on {url}"), from, args, path: Vec::new(), dialect: url.dialect() }
+        Self {
+            name: format!("a query on {url}"),
+            from,
+            args,
+            path: Vec::new(),
+            times: Vec::new(),
+            url: url.clone(),
+        }
+    }
+
+    fn lookup(url: &DatabaseUrl, query: &str, key: &[(String, String)]) -> Self {
+        let mut relation = Self::query(url, query, key.iter().map(|(_, text)| text.clone()).collect());
+        if url.dialect() == Dialect::MySql {
+            for (index, arg) in relation.args.iter_mut().enumerate() {
+                if let Some(time) = arg.parse::<Timestamp>().ok().filter(|_| arg.ends_with('Z')) {
+                    *arg = time.strftime("%F %T%.f").to_string();
+                    relation.times.push(index);
+                }
+            }
+        }
+        relation
     }
 
     fn everything(&self) -> String {
@@ -165,7 +198,15 @@ impl Relation {
     }
 
     fn quote(&self, name: &str) -> String {
-        self.dialect.quote(name)
+        self.url.dialect().quote(name)
+    }
+
+    /// Words an error of the store's as this relation's.
+    fn failure(&self, error: evenkeel_store::Error) -> Failure {
+        match error {
+            evenkeel_store::Error::Database(error) => error.into(),
+            error => invalid!("cannot read {}: {error}", self.name).into(),
+        }
     }
 }
 

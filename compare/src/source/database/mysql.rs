@@ -2,12 +2,15 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use evenkeel_store::DatabaseUrl;
+use evenkeel_store::{
+    DatabaseUrl, Link,
+    defaults::{connect_to_mysql, localize_arguments},
+};
 use futures_util::TryStreamExt;
 use sqlx::{
-    AssertSqlSafe, Column as _, ConnectOptions, Connection, Decode, Executor, MySql, Row as _, SqlSafeStr,
-    Statement, TypeInfo, ValueRef,
-    mysql::{MySqlConnectOptions, MySqlConnection, MySqlRow, MySqlTypeInfo, MySqlValueRef},
+    AssertSqlSafe, Column as _, Connection, Decode, Executor, MySql, Row as _, SqlSafeStr, Statement,
+    TypeInfo, ValueRef,
+    mysql::{MySqlConnection, MySqlRow, MySqlTypeInfo, MySqlValueRef},
 };
 
 use super::{Failure, Relation, connect, positions, undecodable};
@@ -17,9 +20,7 @@ pub(super) const BEGIN: &str =
     "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY";
 
 pub(super) async fn open(url: &DatabaseUrl) -> Result<MySqlConnection, Failure> {
-    let options = url.expose().parse::<MySqlConnectOptions>().map_err(Failure::Connecting)?;
-    // The user's query runs in the server's own SQL mode, and a TIMESTAMP arrives in UTC.
-    connect(options.pipes_as_concat(false).timezone("+00:00".to_owned()).connect()).await
+    connect(connect_to_mysql(url)).await
 }
 
 pub(super) async fn read(
@@ -28,6 +29,7 @@ pub(super) async fn read(
     request: &Request,
     sink: &mut dyn Sink,
 ) -> Result<(), Failure> {
+    let relation = &localized(&mut connection, relation).await?;
     let statement = connection.prepare(AssertSqlSafe(relation.everything()).into_sql_str()).await?;
     let names: Vec<_> = statement.columns().iter().map(|column| relation.quote(column.name())).collect();
     let wires: Vec<_> = statement.columns().iter().map(|column| Wire::of(column.type_info())).collect();
@@ -58,6 +60,17 @@ pub(super) async fn read(
     }
     drop(rows);
     Ok(connection.close().await?)
+}
+
+/// The relation, with its times as this session must be given them.
+async fn localized(connection: &mut MySqlConnection, relation: &Relation) -> Result<Relation, Failure> {
+    let mut localized = relation.clone();
+    let times = localized.args.iter_mut().enumerate().filter(|(index, _)| relation.times.contains(index));
+    let link = &mut Link::borrowed(evenkeel_store::Connection::MySql(connection), None);
+    localize_arguments(link, &relation.from, times.collect())
+        .await
+        .map_err(|error| relation.failure(error))?;
+    Ok(localized)
 }
 
 /// The driver does not tell a column's precision, but a time of the column's type prints with all its digits.
@@ -96,7 +109,7 @@ enum Wire {
     Double,
     Decimal,
     Date,
-    /// `DATETIME`, which has no zone, or `TIMESTAMP`, which is in UTC.
+    /// `DATETIME`, which has no zone, or `TIMESTAMP`, which is read in UTC.
     Time {
         utc: bool,
     },
@@ -145,7 +158,10 @@ impl Wire {
     /// Times are read as text: sqlx 0.9.1 formats an error message for each binary one, which takes far longer.
     fn selected(self, name: &str) -> String {
         match self {
-            Self::Time { utc: true } => format!("CONCAT({name}, 'Z')"),
+            // By way of the stored number, since the session's zone may have an hour twice. The zero date is 0.
+            Self::Time { utc: true } => format!(
+                "CONCAT(TIMESTAMP '1970-01-01 00:00:00' + INTERVAL NULLIF(UNIX_TIMESTAMP({name}), 0) SECOND, 'Z')"
+            ),
             Self::Time { utc: false } | Self::Date | Self::Clock => format!("CAST({name} AS CHAR)"),
             _ => name.to_owned(),
         }

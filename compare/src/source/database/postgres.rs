@@ -2,7 +2,10 @@
 
 use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
-use evenkeel_store::DatabaseUrl;
+use evenkeel_store::{
+    DatabaseUrl,
+    defaults::{adopt_postgres_defaults, postgres_options},
+};
 use futures_util::TryStreamExt;
 use sqlx::{
     AssertSqlSafe, Column as _, Connection, Executor, PgConnection, Postgres, Row as _, SqlSafeStr,
@@ -13,12 +16,14 @@ use sqlx::{
 use super::{Failure, Relation, connect, positions, postgres_binary::Wire, undecodable};
 use crate::{Column, Part, Precision, Request, Result, Row, Sink, Type, Value};
 
-/// The transaction stays idle while the other side gets ready, and while rows are spilled.
-pub(super) const BEGIN: &str =
-    "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL idle_in_transaction_session_timeout = 0";
+/// The transaction stays idle while the other side gets ready, and while rows are spilled. Floats that arrive as
+/// text, as in an array, need all their digits.
+pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;
+                                SET LOCAL idle_in_transaction_session_timeout = 0;
+                                SET LOCAL extra_float_digits = 3";
 
 pub(super) async fn open(url: &DatabaseUrl) -> Result<PgConnection, Failure> {
-    connect(PgConnection::connect(url.expose())).await
+    connect(async { PgConnection::connect_with(&postgres_options(url)?).await }).await
 }
 
 pub(super) async fn read(
@@ -27,6 +32,10 @@ pub(super) async fn read(
     request: &Request,
     sink: &mut dyn Sink,
 ) -> Result<(), Failure> {
+    // A table stays in UTC, so that its arrays and ranges of times print alike on servers in different zones.
+    if relation.path.is_empty() || is_view(&mut connection, relation).await? {
+        connect(adopt_postgres_defaults(&mut connection, &relation.url)).await?;
+    }
     let (columns, wires) = describe(&mut connection, relation).await?;
     let names: Vec<_> = columns.iter().map(|column| relation.quote(&column.name)).collect();
     if !relation.path.is_empty() && request.only.is_none() {
@@ -57,6 +66,11 @@ pub(super) async fn read(
     }
     connection.execute("ROLLBACK").await?;
     Ok(connection.close().await?)
+}
+
+async fn is_view(connection: &mut PgConnection, relation: &Relation) -> sqlx::Result<bool> {
+    let kind = sqlx::query_scalar("SELECT relkind = 'v' FROM pg_class WHERE oid = $1::regclass");
+    kind.bind(&relation.from).persistent(false).fetch_one(connection).await
 }
 
 async fn describe(

@@ -56,10 +56,9 @@ impl Snapshot {
             return Ok(());
         }
         let link = &mut Link::borrowed(self.parts().0, None);
-        rehearse(link, &relation.everything(), relation.args.len()).await.map_err(|error| match error {
-            evenkeel_store::Error::Database(error) => error.into(),
-            error => invalid!("cannot read {}: {error}", relation.name).into(),
-        })
+        rehearse(link, &relation.everything(), relation.args.len())
+            .await
+            .map_err(|error| relation.failure(error))
     }
 
     /// Begins, or begins `again`. On a shard it returns the buckets as the snapshot has them.
