@@ -25,7 +25,8 @@ pub(crate) struct Server {
 impl Store {
     pub(crate) fn start(self) -> Result<Server> {
         let (place, running): (_, Box<dyn Any>) = match self {
-            Self::Postgres => Postgres::start().map(|it| (it.url(), Box::new(it) as _))?,
+            Self::Postgres => Postgres::start_with(&[("max_prepared_transactions", "100")])
+                .map(|it| (it.url(), Box::new(it) as _))?,
             Self::MySql => MySql::start(Flavor::MySql).map(|it| (it.url(), Box::new(it) as _))?,
             Self::Sqlite => {
                 Scratch::new("sqlite").map(|it| (it.path().display().to_string(), Box::new(it) as _))?

@@ -30,7 +30,7 @@ pub enum Flavor {
     MariaDb,
 }
 
-/// A MySQL or MariaDB server. TLS is offered and optional. Create users for the host `'%'`.
+/// A MySQL or MariaDB server. Create users for the host `'%'`.
 #[derive(Debug)]
 pub struct MySql {
     daemon: Daemon,
@@ -41,6 +41,13 @@ impl MySql {
     /// Starts an empty server.
     pub fn start(flavor: Flavor) -> Result<Self> {
         Self::start_with(flavor, &[])
+    }
+
+    /// Starts an empty server that offers TLS with a certificate from [`ca_file`](Self::ca_file).
+    pub fn start_with_tls(flavor: Flavor) -> Result<Self> {
+        // The server looks for them from its data folder.
+        let [authority, certificate, key] = [AUTHORITY, CERTIFICATE, KEY].map(|name| format!("../{name}"));
+        Self::start_with(flavor, &[("ssl_ca", &authority), ("ssl_cert", &certificate), ("ssl_key", &key)])
     }
 
     /// Starts an empty server with further settings, such as `("sync_binlog", "0")`.
@@ -61,13 +68,11 @@ impl MySql {
             ("port", &port.to_string()),
             ("socket", &file("socket")),
             ("init_file", &file("start.sql")),
+            // Otherwise 127.0.0.1 is `localhost`, whose anonymous account on MariaDB hides those for `%`.
             ("skip_name_resolve", "1"),
             // MySQL's second protocol would listen on a fixed port.
             ("loose_mysqlx", "0"),
             ("max_connections", "500"),
-            ("ssl_ca", &file(AUTHORITY)),
-            ("ssl_cert", &file(CERTIFICATE)),
-            ("ssl_key", &file(KEY)),
         ];
         server.args(folders(scratch.path()));
         server.args(ours.iter().chain(settings).map(|(name, value)| format!("--{name}={value}")));

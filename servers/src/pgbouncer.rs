@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use crate::install::{Program, apt, cached, has_headers, lock, version};
 use crate::{Daemon, Port, Run, Scratch};
 
-/// Earlier versions lose the named prepared statements that sqlx uses.
-const PGBOUNCER: Program = Program::versioned("pgbouncer", |banner| version(banner) >= vec![1, 21]);
+/// By default, earlier versions lose the named prepared statements that sqlx uses.
+const PGBOUNCER: Program = Program::versioned("pgbouncer", |banner| version(banner) >= vec![1, 24]);
 
 /// Debian 12 has 1.18 and conda-forge has none, so we build Debian 13's source package. apt fetches it
 /// from the system's own mirror, with lists of its own, so the system's sources stay as they are.
@@ -51,13 +51,9 @@ impl PgBouncer {
              listen_addr = 127.0.0.1
              listen_port = {port}
              unix_socket_dir =
-             auth_type = scram-sha-256
              auth_file = users
              pool_mode = transaction
-             server_round_robin = 1
-             max_client_conn = 500
-             max_prepared_statements = 200
-             ignore_startup_parameters = extra_float_digits\n"
+             server_round_robin = 1\n"
         );
         server.arg(scratch.write("pgbouncer.ini", &settings)?);
         let mut daemon = Daemon::new(scratch, server).unprivileged().ready_when("process up");
@@ -81,7 +77,7 @@ fn login(url: &str) -> Option<[&str; 4]> {
 
 fn locate() -> Result<PathBuf> {
     let _installing = lock("pgbouncer")?;
-    PGBOUNCER.find().map_or_else(build, Ok).context("install PgBouncer 1.21 or later and put it on the PATH")
+    PGBOUNCER.find().map_or_else(build, Ok).context("install PgBouncer 1.24 or later and put it on the PATH")
 }
 
 fn build() -> Result<PathBuf> {

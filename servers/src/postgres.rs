@@ -16,7 +16,7 @@ const POSTGRES: Program = Program::versioned("postgres", |banner| version(banner
 const USER: &str = "postgres";
 const PASSWORD: &str = "admin-secret";
 
-/// A PostgreSQL server. Every login needs its password; TLS is offered and optional.
+/// A PostgreSQL server. Every login needs its password. With the setting `("ssl", "on")` it offers TLS.
 #[derive(Debug)]
 pub struct Postgres {
     daemon: Daemon,
@@ -74,8 +74,7 @@ impl Postgres {
             ("port", &port.to_string()),
             ("unix_socket_directories", ""),
             ("max_connections", "500"),
-            ("max_prepared_transactions", "100"),
-            ("ssl", "on"),
+            // These are read only with `ssl = on`.
             ("ssl_cert_file", &format!("../{CERTIFICATE}")),
             ("ssl_key_file", &format!("../{KEY}")),
         ];

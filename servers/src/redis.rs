@@ -11,7 +11,7 @@ const REDIS: Program = Program::any("redis-server").apt(&["redis-server"]).conda
 
 const PASSWORD: &str = "admin-secret";
 
-/// A Redis server that needs a password, and whose data survives a crash.
+/// A Redis server that needs a password.
 #[derive(Debug)]
 pub struct Redis {
     daemon: Daemon,
@@ -21,10 +21,17 @@ pub struct Redis {
 impl Redis {
     /// Starts an empty server.
     pub fn start() -> Result<Self> {
+        Self::start_with(&[])
+    }
+
+    /// Starts an empty server with further settings, such as `("appendonly", "yes")`.
+    pub fn start_with(settings: &[(&str, &str)]) -> Result<Self> {
         let mut server = Command::new(REDIS.locate()?);
         let (scratch, port) = (Scratch::new("redis")?, Port::claim()?);
         server.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--requirepass", PASSWORD]);
-        server.args(["--save", "", "--appendonly", "yes", "--appendfsync", "no"]);
+        for (name, value) in settings {
+            server.arg(format!("--{name}")).arg(value);
+        }
         let mut daemon = Daemon::new(scratch, server).unprivileged().ready_when("Ready to accept");
         daemon.start()?;
         Ok(Self { daemon, port })

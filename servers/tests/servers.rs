@@ -16,7 +16,7 @@ fn psql(postgres: &Postgres, login: &str, sql: &str) -> Result<String> {
 
 #[test]
 fn postgres_checks_logins_directly_and_through_pgbouncer_and_recovers_from_a_crash() -> Result<()> {
-    let mut postgres = Postgres::start()?;
+    let mut postgres = Postgres::start_with(&[("ssl", "on")])?;
     psql(&postgres, "postgres", "CREATE ROLE ann LOGIN PASSWORD 'right'")?;
     psql(&postgres, "postgres", "CREATE DATABASE shop")?;
     let pgbouncer = PgBouncer::start(&postgres.url())?;

@@ -76,8 +76,8 @@ async fn kafka_is_reached_by_tls_scram_and_oauth_and_refused_credentials_are_an_
 
 #[tokio::test(flavor = "multi_thread")]
 async fn databases_are_reached_by_verified_tls_and_an_unknown_certificate_is_refused() {
-    let postgres = block_in_place(Postgres::start).unwrap();
-    let mysql = block_in_place(|| MySql::start(Flavor::MySql)).unwrap();
+    let postgres = block_in_place(|| Postgres::start_with(&[("ssl", "on")])).unwrap();
+    let mysql = block_in_place(|| MySql::start_with_tls(Flavor::MySql)).unwrap();
     for (url, verify, trust) in [
         (postgres.url(), "sslmode=verify-full", format!("sslrootcert={}", postgres.ca_file().display())),
         (mysql.url(), "ssl-mode=verify_identity", format!("ssl-ca={}", mysql.ca_file().display())),

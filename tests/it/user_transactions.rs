@@ -295,7 +295,7 @@ async fn a_deadlock_does_not_hide_what_cannot_be_rolled_back() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_branch_of_a_two_phase_commit_cannot_commit_alone() {
-    let (east, west) = tokio::join!(Db::new(Server::Postgres), Db::new(Server::Postgres));
+    let (east, west) = tokio::join!(Db::with_prepared_transactions(), Db::with_prepared_transactions());
     let coordinator = Coordinator::new(&east.app, "test").unwrap();
     let coordinator = coordinator.database("east", &east.app).unwrap().database("west", &west.app).unwrap();
     for end in ["COMMIT", "ROLLBACK"] {

@@ -1,7 +1,9 @@
 //! A fresh database, used through a role that has only what `migrate --grant` gives.
 
+use std::sync::LazyLock;
+
 use evenkeel_outbox::{Message, MessageId, Messages, Outbox};
-use evenkeel_servers::shared;
+use evenkeel_servers::{Postgres, shared};
 use evenkeel_store::{Database, Dialect, sql};
 use serde_json::json;
 use tempfile::TempDir;
@@ -57,6 +59,14 @@ impl Db {
         let mut db = Self::empty_on(&server_url).await;
         db.shared_server = Some(server_url);
         db
+    }
+
+    /// One on a PostgreSQL that can take part in a two-phase commit, which by default it cannot.
+    pub async fn with_prepared_transactions() -> Self {
+        static SERVER: LazyLock<Postgres> = LazyLock::new(|| {
+            Postgres::start_with(&[("fsync", "off"), ("max_prepared_transactions", "100")]).unwrap()
+        });
+        Self::on(&SERVER.url()).await
     }
 
     /// One on a server of the test's own.

@@ -19,7 +19,7 @@ async fn a_flash_sale_of_100_items_to_10_000_buyers_neither_oversells_nor_strand
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn the_other_examples_do_what_they_say() {
-    let (db, mysql) = (Db::new(Server::Postgres).await, Db::empty(Server::MySql).await);
+    let (db, mysql) = (Db::with_prepared_transactions().await, Db::empty(Server::MySql).await);
     assert_eq!(trip::run(pool(&db).await).await.unwrap(), [("flights".into(), 1), ("rooms".into(), 0)]);
     assert_eq!(held_message::run(pool(&db).await).await.unwrap(), ["confirmed", "quiet"]);
     let west = sqlx::MySqlPool::connect(&mysql.admin_url).await.unwrap();

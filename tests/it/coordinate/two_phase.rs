@@ -51,7 +51,7 @@ pub(super) fn open(url: &str) -> Database {
 
 impl Banks {
     async fn new(server: Server) -> Self {
-        let (east, west) = tokio::join!(Db::new(Server::Postgres), Db::empty(server));
+        let (east, west) = tokio::join!(Db::with_prepared_transactions(), Db::empty(server));
         Self::on(east, west, server == Server::MySql).await
     }
 

@@ -122,7 +122,9 @@ async fn an_instance_whose_own_feed_hangs_vouches_for_nobody() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn while_redis_is_down_or_hangs_reads_go_to_the_database_and_what_it_kept_is_not_believed() {
-    let (db, mut redis) = servers().await;
+    let db = with_prices(Db::new(Server::Postgres).await).await;
+    let survives_a_crash = [("appendonly", "yes"), ("appendfsync", "no")];
+    let mut redis = block_in_place(|| evenkeel_servers::Redis::start_with(&survives_a_crash)).unwrap();
     let proxy = Proxy::start(redis.port()).unwrap();
     let instance = sharing(&db, caches(&db).await, &redis.url_through(proxy.port())).await;
     assert_eq!(from_redis(&instance, 1).await, Some(0));
