@@ -59,7 +59,7 @@ async fn a_job_keeps_its_periods_and_times(db: Db, column_type: &str) {
     db.run(db.dialect().pick(
         &format!("ALTER TABLE payments ALTER paid_at TYPE {column_type}, ADD repaired_at TIMESTAMP"),
         &format!("ALTER TABLE payments MODIFY paid_at {column_type} NULL, ADD repaired_at DATETIME"),
-        &String::new(),
+        "",
     ))
     .await;
     shop.pay(0, "150 5.00 EUR 23:30").await;
