@@ -15,7 +15,6 @@ use evenkeel_store::{
     UserTransaction, Value, named, sql, sqlx::Pool,
 };
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 
 use crate::{Branch, Failure, Mode, Op, Outcome};
 
@@ -72,7 +71,6 @@ fn transition(op: Op, state: State) -> (State, Admission) {
 pub struct Guard<DB> {
     database: Database,
     for_work: Database,
-    connections: Arc<Semaphore>,
     retention: Duration,
     pruned: Arc<Mutex<Option<Instant>>>,
     driver: PhantomData<fn() -> DB>,
@@ -80,14 +78,8 @@ pub struct Guard<DB> {
 
 impl<DB> Clone for Guard<DB> {
     fn clone(&self) -> Self {
-        let Self { database, for_work, connections, pruned, .. } = self;
-        Self {
-            database: database.clone(),
-            for_work: for_work.clone(),
-            connections: connections.clone(),
-            pruned: pruned.clone(),
-            ..*self
-        }
+        let Self { database, for_work, pruned, .. } = self;
+        Self { database: database.clone(), for_work: for_work.clone(), pruned: pruned.clone(), ..*self }
     }
 }
 
@@ -96,8 +88,9 @@ impl<DB: Backend> Guard<DB> {
     pub fn new(pool: &Pool<DB>) -> Self {
         Self {
             database: pool.into(),
-            for_work: Database::from(pool).for_handlers(PATIENCE),
-            connections: Arc::new(Semaphore::new(pool.options().get_max_connections() as usize)),
+            for_work: Database::from(pool)
+                .for_handlers(PATIENCE)
+                .with_connections(pool.options().get_max_connections() as usize),
             retention: Duration::from_secs(400 * 86_400),
             pruned: Arc::default(),
             driver: PhantomData,
@@ -127,9 +120,9 @@ impl<DB: Backend> Guard<DB> {
         branch: &Branch,
         work: impl AsyncFnOnce(&mut DB::Connection) -> Outcome,
     ) -> Outcome {
-        let _connection = self.connections.acquire().await?;
         let mut session = self.for_work.session().await?;
         let options = TransactionOptions { lock_wait: LOCK_WAIT, ..TransactionOptions::default() };
+        self.prune_now_and_then(&self.database);
         let began = Instant::now();
         let (mut tx, admission) = loop {
             let mut tx = match UserTransaction::begin(&mut session, options).await {
@@ -179,8 +172,17 @@ impl<DB: Backend> Guard<DB> {
     }
 
     /// Like [`run`](Self::run), as the first thing in a transaction that you begin and commit yourself.
+    /// In one that was opened on a key's shard, the branch moves with that key's bucket.
     pub async fn enter(&self, tx: &mut impl InTransaction, branch: &Branch) -> Result<Admission> {
-        self.admit(&mut Link::borrowed(tx.in_transaction()?, self.database.schema()), branch).await
+        self.prune_now_and_then(tx.route().map_or(&self.database, |route| &route.database));
+        let bucket = tx.route().map(|route| route.bucket);
+        let mut link = Link::borrowed(tx.in_transaction()?, self.database.schema());
+        let admission = self.admit(&mut link, branch).await?;
+        if let Some(bucket) = bucket {
+            let update = sql("UPDATE evenkeel_branches SET bucket = $3 WHERE gid = $1 AND branch_id = $2");
+            update.bind(&branch.gid).bind(&branch.branch_id).bind(bucket).execute(&mut link).await?;
+        }
+        Ok(admission)
     }
 
     /// Ties a held message to its sender's transaction: the check-back will say yes if and only if that commits.
@@ -197,7 +199,6 @@ impl<DB: Backend> Guard<DB> {
 
     async fn admit(&self, tx: &mut impl Executor, branch: &Branch) -> Result<Admission> {
         branch.check()?;
-        self.prune_now_and_then();
         let before = lock(tx, branch).await?;
         let (after, admission) = transition(branch.op, before);
         if after != before {
@@ -206,13 +207,13 @@ impl<DB: Backend> Guard<DB> {
         Ok(admission)
     }
 
-    fn prune_now_and_then(&self) {
+    fn prune_now_and_then(&self, database: &Database) {
         let mut pruned = self.pruned.lock();
         if pruned.is_some_and(|at| at.elapsed() < Duration::from_secs(60)) {
             return;
         }
         *pruned = Some(Instant::now());
-        let pruning = prune(self.database.clone(), self.retention);
+        let pruning = prune(database.clone(), self.retention);
         tokio::spawn(async {
             pruning.await.inspect_err(|error| tracing::warn!("old branches stay for now: {error}"))
         });
