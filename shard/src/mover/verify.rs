@@ -3,8 +3,20 @@
 use evenkeel_compare::{Comparison, Matching, Side, Type};
 use evenkeel_store::{Bucket, Dialect, Error, Result};
 
-use super::{rows::printed, table::Layout};
+use super::{catalog::Column, rows::printed, table::Layout};
 use crate::Shard;
+
+/// A comparison reads in each server's own time zone, and two shards may not have the same.
+fn comparable(dialect: Dialect, column: &Column) -> String {
+    let name = dialect.quote(&column.name);
+    match dialect {
+        Dialect::Postgres if column.ty.starts_with("timestamp") && column.ty.ends_with("with time zone") => {
+            format!("({name} AT TIME ZONE 'UTC')::text")
+        }
+        Dialect::MySql if column.ty == "timestamp" => format!("CAST(UNIX_TIMESTAMP({name}) AS CHAR)"),
+        _ => printed(dialect, column),
+    }
+}
 
 /// Fails unless both shards have the same `count` rows of these buckets.
 pub(super) async fn same(
@@ -18,7 +30,7 @@ pub(super) async fn same(
     let alias = |index: usize| format!("c{index}");
     let columns = || layout.columns.iter().enumerate();
     let values = columns().map(|(index, column)| {
-        let value = printed(layout.dialect, column);
+        let value = comparable(layout.dialect, column);
         let as_bytes =
             layout.dialect == Dialect::Sqlite || (layout.dialect == Dialect::MySql && column.binary);
         format!("{} AS {}", if as_bytes { format!("hex({value})") } else { value }, alias(index))

@@ -7,7 +7,7 @@ use evenkeel_coordinator::{Admission, Branch, Guard};
 use evenkeel_outbox::{Message, Outbox};
 use evenkeel_shard::{Error, Mover, Read, Shards, Table};
 use evenkeel_store::{Backend, Dialect, sql};
-use evenkeel_tests::Server;
+use evenkeel_tests::{Server, until};
 use sqlx::Postgres;
 
 use super::{Fleet, bucket, deposit, link, write_deposit};
@@ -66,7 +66,13 @@ async fn a_write_that_is_open_while_its_bucket_moves_lands_on_the_new_owner<DB: 
     }
     let mover = fleet.mover().patience(Duration::from_secs(20));
     let moved = tokio::spawn(async move { mover.move_to(&moving, "b").await });
-    // There is nothing to wait for: the move must not end.
+    let waiting = fleet.dialect().pick(
+        "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'",
+        "information_schema.processlist WHERE db = DATABASE() AND time > 0 AND info LIKE 'UPDATE%evenkeel_buckets%'",
+        "evenkeel_shard",
+    );
+    until("the move waits for the write", async || fleet.dbs[0].count(waiting).await > 0).await;
+    // There is nothing more to wait for: the move must not end.
     tokio::time::sleep(Duration::from_secs(1)).await;
     if has_row_locks {
         deposit(&router, neighbour, "t").await.expect("only the moving bucket may pause");
@@ -175,6 +181,20 @@ async fn every_type_arrives_as_it_was_or_nothing_moves<DB: Backend>(server: Serv
     // A question mark in a name is no parameter only to a statement that is not prepared.
     new.run(&format!("DELETE FROM {table} WHERE ({unchanged}) IS NOT TRUE")).await;
     assert_eq!((old.count(&table).await, new.count(&table).await), (0, 2));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_moment_moves_between_shards_in_different_time_zones() {
+    let fleet = Fleet::new(Server::Postgres, 2).await;
+    let account = fleet.accounts_on(0).next().unwrap();
+    for db in &fleet.dbs {
+        db.run("ALTER TABLE accounts ADD opened timestamptz DEFAULT '2026-10-25 00:30Z'").await;
+    }
+    let zone = "format('ALTER DATABASE %I SET TimeZone = ''Asia/Shanghai''', current_database())";
+    fleet.dbs[1].run(&format!("DO $$ BEGIN EXECUTE {zone}; END $$")).await;
+    fleet.dbs[0].run(&format!("INSERT INTO accounts VALUES ({account}, 0, 1)")).await;
+    fleet.mover().move_to(&[bucket(account)], "b").await.unwrap();
+    assert_eq!(fleet.counts("accounts WHERE opened = '2026-10-25 00:30Z'").await, [0, 1]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
