@@ -12,7 +12,7 @@ use crate::{Daemon, Port, Run, Scratch};
 
 const SECURITY: &str = "org.apache.kafka.common.security";
 
-/// A Kafka broker that creates no topic by itself.
+/// A Kafka broker with Kafka's default settings, but for its listeners and those that need several nodes.
 #[derive(Debug)]
 pub struct Kafka {
     daemon: Daemon,
@@ -147,17 +147,10 @@ fn settings(host: Ipv4Addr, Ports { plain, tls, scram, oauth, controller }: &Por
         listener.name.oauth.oauthbearer.sasl.jaas.config={SECURITY}.oauthbearer.OAuthBearerLoginModule \
             required unsecuredLoginStringClaim_sub="broker";
 
+        # The defaults of these need three nodes.
         offsets.topic.replication.factor=1
-        offsets.topic.num.partitions=1
         transaction.state.log.replication.factor=1
         transaction.state.log.min.isr=1
-        group.initial.rebalance.delay.ms=0
-        group.min.session.timeout.ms=1000
-        auto.create.topics.enable=false
-
-        # A killed broker cannot register again until its old session has expired.
-        broker.session.timeout.ms=4000
-        broker.heartbeat.interval.ms=500
         "#
     )
 }

@@ -33,6 +33,7 @@ macro_rules! on_every_rig {
     )*};
 }
 
+mod broker_defaults;
 mod chaos;
 mod commands;
 mod compare;

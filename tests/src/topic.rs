@@ -139,7 +139,7 @@ impl Topic {
     /// The `[kafka]` and `[relay]` sections for it, with short terms so that takeovers are quick.
     pub fn section(&self) -> String {
         format!(
-            "[kafka]\nbrokers = '{}'\nproperties = {{ 'session.timeout.ms' = 3000, 'heartbeat.interval.ms' = 300 }}\n\
+            "[kafka]\nbrokers = '{}'\nproperties = {{ 'session.timeout.ms' = 6000, 'heartbeat.interval.ms' = 300 }}\n\
              [relay]\nlease = '2s'\n",
             self.brokers
         )

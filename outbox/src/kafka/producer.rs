@@ -74,8 +74,10 @@ impl Producer {
     pub(super) fn start(kafka: &Kafka, defaults: &[(&str, &str)], fixed: &[(&str, &str)]) -> Result<Self> {
         let common =
             [("acks", "all"), ("message.timeout.ms", "0"), ("topic.metadata.propagation.max.ms", "3000")];
+        // A default broker would create a misspelt topic as soon as a producer asks about it.
+        let defaults = [&[("allow.auto.create.topics", "false")], defaults].concat();
         let client: BaseProducer<_> =
-            kafka.client(defaults, &[&common, fixed].concat(), Deliveries::default())?;
+            kafka.client(&defaults, &[&common, fixed].concat(), Deliveries::default())?;
         let producer = Self { client: Arc::new(client), dropped: Arc::default() };
         let (client, dropped) = (producer.client.clone(), producer.dropped.clone());
         // The last reference is this thread's, so the client's blocking shutdown delays no task.

@@ -184,6 +184,10 @@ impl KafkaPublisher {
                 Some(_) => Reports::default(),
                 None => producer.reports(sent.len(), true, &self.health).await?,
             };
+            reports
+                .refused
+                .iter()
+                .try_for_each(|(index, code)| check_clock(&batch.records[*index], *code))?;
             if let Some(code) = reports.refused.first().map(|(_, code)| *code).or(refusal) {
                 let stored: HashSet<_> = reports.stored.into_iter().collect();
                 later.extend(sent.into_iter().filter(|index| !stored.contains(index)));
@@ -219,6 +223,7 @@ impl KafkaPublisher {
             refused.extend(producer.reports(sent, false, &self.health).await?.refused);
             for (index, code) in refused {
                 let record = &batch.records[index];
+                check_clock(record, code)?;
                 let fault = blame(record, code).ok_or_else(|| producer.outage(code))?;
                 let topic = &mut self.topics.all[batch.routes[index].0];
                 topic.doubtful_size =
@@ -241,6 +246,18 @@ fn is_size(code: Code) -> bool {
     matches!(code, Code::MessageSizeTooLarge | Code::MessageBatchTooLarge)
 }
 
+/// A record's timestamp is the time of sending, so its refusal says nothing about the message.
+fn check_clock(record: &Record<'_>, code: Code) -> Result<()> {
+    if code != Code::InvalidTimestamp {
+        return Ok(());
+    }
+    Err(Error::Unavailable(format!(
+        "Kafka refuses the time on this machine's clock for the topic {:?}: correct this clock or the \
+         broker's, or raise the topic's message.timestamp.after.max.ms or message.timestamp.before.max.ms",
+        record.topic
+    )))
+}
+
 /// The fault of a record that was refused alone, or `None` if any other would have been refused too.
 fn blame(record: &Record<'_>, code: Code) -> Option<Fault> {
     let topic = record.topic;
@@ -254,8 +271,9 @@ fn blame(record: &Record<'_>, code: Code) -> Option<Fault> {
                 Next::Park,
             )
         }
-        Code::InvalidRecord | Code::InvalidMessage | Code::InvalidTimestamp => {
-            (format!("Kafka refuses the message: {code}; a compacted topic needs a key"), Next::Park)
+        Code::InvalidRecord | Code::InvalidMessage => {
+            let hint = if record.key.is_none() { "; a compacted topic needs a key" } else { "" };
+            (format!("Kafka refuses the message: {code}{hint}"), Next::Park)
         }
         Code::UnknownTopic
         | Code::UnknownPartition

@@ -29,7 +29,7 @@ async fn main() -> anyhow::Result<()> {
     });
     match brokers {
         [brokers] => {
-            consumer.run(Kafka::new(brokers).property("session.timeout.ms", "1500")?, pending()).await?
+            consumer.run(Kafka::new(brokers).property("session.timeout.ms", "6000")?, pending()).await?
         }
         _ => {
             Relay::new(pool)

@@ -54,9 +54,7 @@ pub async fn play(
 ) -> Result<()> {
     sandbox::ensure_inside()?;
     network::build()?;
-    // The tests' broker forms a group at once. This one waits, as Kafka does by default.
-    let properties = "group.initial.rebalance.delay.ms=3000\n".to_owned()
-        + &fs::read_to_string(recipe("kafka.properties"))?;
+    let properties = fs::read_to_string(recipe("kafka.properties"))?;
     let kafka = std::thread::spawn(move || Kafka::start_at(network::OUTSIDE, &properties));
     let mut cluster = Cluster::start(logs, fault.leaders.0).await?;
     let kafka = kafka.join().map_err(|_| anyhow!("Kafka did not start"))??;
