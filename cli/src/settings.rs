@@ -66,6 +66,7 @@ struct RelaySection {
     lease: Option<Length>,
     retention: Option<Length>,
     max_attempts: Option<NonZeroU32>,
+    max_size: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -191,9 +192,10 @@ impl Settings {
     }
 
     pub(crate) fn relay(&self, database: &Database) -> Relay {
-        let RelaySection { lease, retention, max_attempts } = self.file.relay;
+        let RelaySection { lease, retention, max_attempts, max_size } = self.file.relay;
         let relay = with(Relay::new(database), lease, |relay, term| relay.lease(term.0));
         let relay = with(relay, retention, |relay, retention| relay.retention(retention.0));
+        let relay = with(relay, max_size, Relay::max_size);
         with(relay, max_attempts, |relay, attempts| relay.retry(policy(attempts)))
     }
 

@@ -44,6 +44,7 @@ pub const MIGRATIONS: &[Migration] = &[
     adding!(7, "0007_shards"),
     adding!(8, "0008_invitations"),
     adding!(9, "0009_proof"),
+    adding!(11, "0011_payload_text"),
 ];
 
 /// The one table that another database needs for compensations to run their SQL on it. It is safe to repeat.

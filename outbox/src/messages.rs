@@ -147,12 +147,10 @@ impl Messages {
         if let Some(place) = message.place {
             return held::read(&mut session, &[place]).await;
         }
-        let mut pages = log::Pages::new(log::source(&mut session).await?);
+        let mut pages =
+            log::Pages::new(self.database.dialect(), log::source(&mut session).await?, usize::MAX);
         let mut page = pages.start();
-        let row = sql(format!(
-            "SELECT {} FROM evenkeel_outbox WHERE seq = $1",
-            log::columns(self.database.dialect())
-        ));
+        let row = sql(format!("SELECT {} FROM evenkeel_outbox WHERE seq = $1", page.columns()));
         page.fill(row.bind(message.seq), &mut session).await?;
         Ok(page.finish())
     }

@@ -1,6 +1,6 @@
 //! Copying messages out of the log, page by page: to publish them again, or to cancel them.
 
-use evenkeel_store::{Error, Records, Result, Row, Seen, Session, Value, sql};
+use evenkeel_store::{Error, Executor, Records, Result, Row, Seen, Session, Value, sql};
 
 use crate::{
     Filter, Messages, Status,
@@ -24,7 +24,7 @@ impl Walk {
         let until = sql("SELECT max(seq) FROM evenkeel_outbox").row(session).await?.get::<Option<i64>>(0)?;
         let filter = Filter { status: Some(status), ..filter.clone() };
         let after = filter.lowest_seq(session).await? - 1;
-        let pages = Pages::new(log::source(session).await?);
+        let pages = Pages::new(session.dialect(), log::source(session).await?, usize::MAX);
         Ok(Self { filter, pages, after, until: until.unwrap_or(0), chosen: None })
     }
 
@@ -47,7 +47,7 @@ impl Walk {
             seen += Seen::of(&format!("{seq} {}", row.get::<String>(1)?));
             Ok(())
         };
-        if let Some(select) = self.filter.in_log("seq, id", evenkeel_store::Executor::dialect(session)) {
+        if let Some(select) = self.filter.in_log("seq, id", session.dialect()) {
             select.push("ORDER BY seq").for_each(session, add).await?;
         }
         Ok(seen)
@@ -55,7 +55,7 @@ impl Walk {
 
     async fn next(&mut self, session: &mut Session) -> Result<Option<Records>> {
         let mut page = self.pages.start();
-        let dialect = evenkeel_store::Executor::dialect(session);
+        let dialect = session.dialect();
         let Some(select) = self.filter.in_log("seq", dialect) else { return Ok(None) };
         let select = select.and("seq > ?", Some(self.after)).and("seq <= ?", Some(self.until));
         let seqs: Vec<i64> = match &self.chosen {
@@ -67,7 +67,7 @@ impl Walk {
             None => select.push(&format!("ORDER BY seq LIMIT {}", page.room())).column(session).await?,
         };
         let Some(&last) = seqs.last() else { return Ok(None) };
-        let columns = log::columns(dialect);
+        let columns = page.columns();
         let rows = sql(format!("SELECT {columns} FROM evenkeel_outbox WHERE seq = ANY($1) ORDER BY seq"));
         self.after = page.fill(rows.bind(Value::list(seqs)), session).await?.unwrap_or(last);
         Ok(Some(page.finish()))

@@ -31,13 +31,15 @@ pub struct Record<'a> {
     pub created_at: Timestamp,
     /// When it falls due, if it is scheduled.
     pub deliver_at: Option<Timestamp>,
+    /// Its size, if its payload and headers were too large to read. A publisher is given no such record.
+    pub unread: Option<usize>,
 }
 
 impl Record<'_> {
     /// The bytes of its parts that can be large.
     pub fn size(&self) -> usize {
         let parts = [self.key, self.payload, self.headers.map(str::as_bytes)];
-        parts.iter().flatten().map(|part| part.len()).sum()
+        self.unread.unwrap_or_else(|| parts.iter().flatten().map(|part| part.len()).sum())
     }
 }
 
@@ -56,6 +58,7 @@ struct Spans {
     bytes: [Option<Range<usize>>; 2],
     created_at: Timestamp,
     deliver_at: Option<Timestamp>,
+    unread: Option<usize>,
 }
 
 impl Records {
@@ -74,7 +77,8 @@ impl Records {
         }
     }
 
-    /// Adds a row of seq, id, topic, key, payload, event type, content type, headers, creation and due time.
+    /// Adds a row of seq, id, topic, key, payload, event type, content type, headers, creation and due time, and the
+    /// size if it was left unread.
     pub fn push_row(&mut self, row: &Row, source: &str) -> Result<()> {
         let mut text = [None, None, None, None, None, Some(self.add_text(source))];
         for (span, column) in text.iter_mut().zip([1, 2, 5, 6, 7]) {
@@ -85,7 +89,8 @@ impl Records {
         let (created_at, deliver_at) = (row.get(8)?, row.get::<Option<Timestamp>>(9)?);
         // A time that had already come is no schedule: the message keeps its place in its key.
         let deliver_at = deliver_at.filter(|due| *due > created_at);
-        self.spans.push(Spans { seq: row.get(0)?, text, bytes, created_at, deliver_at });
+        let unread = row.get::<Option<i64>>(10)?.map(|size| size as usize);
+        self.spans.push(Spans { seq: row.get(0)?, text, bytes, created_at, deliver_at, unread });
         Ok(())
     }
 
@@ -116,6 +121,7 @@ impl Records {
                 payload: bytes(1),
                 created_at: spans.created_at,
                 deliver_at: spans.deliver_at,
+                unread: spans.unread,
             }
         })
     }

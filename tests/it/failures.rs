@@ -197,7 +197,7 @@ async fn a_row_that_no_packet_can_carry_is_set_aside_whole() {
         ))
             .await;
         rig.enqueue_numbers(0..3, 1).await;
-        rig.start();
+        rig.start_with(rig.relay().max_size(usize::MAX), rig.consumer());
         rig.db.expect_effects(0..3).await;
         rig.until_parked(1).await;
         assert_eq!(

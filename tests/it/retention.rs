@@ -55,8 +55,7 @@ async fn a_message_older_than_the_inbox_is_parked_for_a_person(db: Db) {
 
     assert_eq!(rig.db.messages().replay(&Filter::default()).await.unwrap(), 2);
     rig.enqueue_numbers(2..3, 1).await;
-    for _ in 0..2 {
-        let letter = rig.until_parked(1).await.remove(0);
+    for letter in rig.until_parked(2).await {
         assert!(letter.error.unwrap().contains("older than what the inbox remembers"));
         rig.dead_letters().discard(&DeadLetterFilter::id(&letter.id)).await.unwrap();
     }

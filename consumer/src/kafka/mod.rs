@@ -7,6 +7,7 @@
 mod fetch;
 mod lag;
 mod member;
+mod orphans;
 mod outage;
 
 use std::{sync::Arc, time::Duration};
@@ -115,6 +116,7 @@ async fn consume(
         return ended.run_until_cancelled(watch_broker).await.unwrap_or(Ok(()));
     }
     let Some(()) = ended.run_until_cancelled(member.probe()).await.transpose()? else { return Ok(()) };
+    orphans::adopt(setup, kafka, &assignment.partitions).await?;
     let lanes = Lanes::take_over(setup, names(assignment), false).await?;
     let start = async {
         let mut starts: Vec<_> =

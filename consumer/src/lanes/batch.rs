@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_store::{Cause, Dialect, Error, Result, Tenure, Tx, held::Hold, sql};
+use evenkeel_store::{Cause, Dialect, Error, Result, Tenure, Tx, held::Hold};
 
 use super::{
     Lanes,
@@ -25,13 +25,16 @@ pub(super) struct Outcome {
     pub(super) done: Vec<Item>,
     pub(super) again: Vec<Item>,
     pub(super) signal: Signal,
+    /// How many of those that are done only had to wait.
+    pub(super) aside: usize,
 }
 
-pub(super) async fn run(lanes: Arc<Lanes>, items: Vec<Item>) -> Result<Outcome> {
+/// Runs the items that need not wait, unless they are more than `size`.
+pub(super) async fn run(lanes: Arc<Lanes>, items: Vec<Item>, size: usize) -> Result<Outcome> {
     let started = Instant::now();
-    let mut outcome = Outcome { done: Vec::new(), again: items, signal: Signal::Nothing };
+    let mut outcome = Outcome { done: Vec::new(), again: items, signal: Signal::Nothing, aside: 0 };
     let waiting = sort_out_moving(&lanes, &mut outcome).await?;
-    match turn(&lanes, &mut outcome).await {
+    match turn(&lanes, &mut outcome, size).await {
         // A bucket is moving, and the next turn finds out which.
         Err(Error::Later(_)) => {}
         Err(error) if error.cause() == Cause::Contention => {
@@ -64,10 +67,13 @@ async fn sort_out_moving(
     Ok(waiting)
 }
 
-async fn turn(lanes: &Lanes, outcome: &mut Outcome) -> Result<()> {
-    let Outcome { done, again: items, signal } = outcome;
-    done.extend(take_waiting(lanes, items).await?);
-    if items.is_empty() {
+async fn turn(lanes: &Lanes, outcome: &mut Outcome, size: usize) -> Result<()> {
+    let Outcome { done, again: items, signal, aside } = outcome;
+    let waiting = take_waiting(lanes, items).await?;
+    *aside = waiting.iter().filter(|item| item.fault.is_none()).count();
+    done.extend(waiting);
+    // Running some of too many would keep the others from the lanes that are free.
+    if items.is_empty() || items.len() > size {
         return Ok(());
     }
     match attempt::run(lanes, items).await? {
@@ -146,7 +152,7 @@ async fn set_aside(lanes: &Lanes, items: &[Item]) -> Result<Vec<bool>> {
             _ => {}
         }
     }
-    record_doubts(&mut tx, items).await?;
+    record_doubts(lanes, &mut tx, items).await?;
     let duplicates = hold(lanes, &mut tx, &to_hold).await?;
     if settled.contains(&true) {
         lanes.partitions.check(&mut tx, &parts, &saved).await?;
@@ -170,11 +176,10 @@ async fn set_aside(lanes: &Lanes, items: &[Item]) -> Result<Vec<bool>> {
 }
 
 /// Stores the doubts about messages that are held already.
-async fn record_doubts(tx: &mut Tx<'_>, items: &[Item]) -> Result<()> {
+async fn record_doubts(lanes: &Lanes, tx: &mut Tx<'_>, items: &[Item]) -> Result<()> {
     for item in items {
         if let (Some(claimed), Some(doubt)) = (item.claimed(), &item.doubt) {
-            let update = sql("UPDATE evenkeel_held SET headers = $2 WHERE place = $1").bind(claimed.place);
-            update.bind(item.message.stored_headers(Some(doubt))).execute(tx).await?;
+            lanes.held.doubt(tx, claimed.place, doubt, &item.message.stored_headers(Some(doubt))).await?;
         }
     }
     Ok(())
@@ -198,6 +203,7 @@ async fn hold(lanes: &Lanes, tx: &mut Tx<'_>, items: &[(&Item, bool)]) -> Result
             part: lanes.partitions.name(item.part),
             record: item.message.to_held(headers),
             fault: item.fault.as_ref().filter(|_| !behind),
+            doubt: item.doubt_by(horizon),
         })
         .collect();
     lanes.held.hold(tx, &holds).await?;

@@ -118,7 +118,7 @@ impl Dispatcher {
             let (message, doubt) = Received::from_held(&record);
             let (key, route) = (claimed.key, handler::choose(&setup.routes, &message));
             // One that has failed since was parked for that doubt, and a person has retried it.
-            let doubt = doubt.filter(|_| !claimed.failed_before);
+            let doubt = doubt.filter(|_| !claimed.failed_before && !claimed.cleared);
             let origin = Origin::Held { claimed, claim: self.claims };
             let mut item = Item { doubt, ..Item::new(message, key, part, route, origin) };
             setup.strikes.apply(&mut item);
@@ -141,18 +141,18 @@ impl Dispatcher {
                 Some(Risk::Retry) if risks().count() < lanes / 2 => Risk::Retry,
                 Some(_) => Risk::None,
             };
-            let Some((items, risk)) = self.queue.take(self.pace.size(), allowed) else { break };
-            let id = self.tasks.spawn(batch::run(self.lanes.clone(), items)).id();
+            let Some((items, risk)) = self.queue.take(&self.pace, allowed) else { break };
+            let id = self.tasks.spawn(batch::run(self.lanes.clone(), items, self.pace.size())).id();
             self.running.insert(id, (Instant::now(), risk));
         }
     }
 
     fn finish(&mut self, joined: Result<(task::Id, Result<Outcome>), task::JoinError>) -> Result<()> {
         let (id, outcome) = joined.map_err(|panic| Error::Unavailable(format!("a lane stopped: {panic}")))?;
-        let Outcome { done, again, signal } = outcome?;
+        let Outcome { done, again, signal, aside } = outcome?;
         let Lanes { setup, partitions, woken, .. } = &*self.lanes;
         self.running.remove(&id);
-        self.pace.learn(signal);
+        self.pace.learn(signal, aside);
         if !done.is_empty() {
             setup.health.beat_within(setup.timeout + Health::STALL);
         }

@@ -204,7 +204,7 @@ impl Lanes {
             return Ok(None);
         }
         // The keys are claimed now, and only a new run would free them, so no failure here may be borne.
-        Claim::read(&mut session, messages)
+        Claim::read(&mut session, messages, usize::MAX)
             .await
             .map(Some)
             .map_err(|error| Error::Unavailable(error.to_string()))

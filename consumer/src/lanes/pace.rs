@@ -2,6 +2,7 @@
 //!
 //! Large batches save commits, but hold their locks long, and two that update the same rows deadlock. Quick
 //! handlers that contend do best in large batches one after another; slow ones, singly and side by side.
+//! Setting messages aside calls no handler, so it has a size of its own.
 
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,8 @@ use std::time::{Duration, Instant};
 const QUICK: Duration = Duration::from_millis(1);
 /// After contention, what was cut back stays so for this long.
 const CALM: Duration = Duration::from_secs(1);
+/// The most messages that one transaction sets aside.
+const MAX_ASIDE: usize = 1000;
 
 /// What a batch showed.
 pub(super) enum Signal {
@@ -26,6 +29,8 @@ pub(super) enum Signal {
 pub(super) struct Pace {
     size: usize,
     max_size: usize,
+    /// How many messages to take in the hope that they only have to be set aside.
+    aside_size: usize,
     lanes: usize,
     max_lanes: usize,
     /// The best recent time a message, since the others include waits for locks.
@@ -42,6 +47,7 @@ impl Pace {
         Self {
             size: 1,
             max_size,
+            aside_size: 0,
             lanes: max_lanes,
             max_lanes,
             quickest: QUICK * 1000,
@@ -51,15 +57,23 @@ impl Pace {
         }
     }
 
+    /// The most messages that a batch gives to handlers.
     pub(super) fn size(&self) -> usize {
         self.size
+    }
+
+    /// The most messages that a lane takes.
+    pub(super) fn reach(&self) -> usize {
+        self.size.max(self.aside_size)
     }
 
     pub(super) fn lanes(&self) -> usize {
         self.lanes
     }
 
-    pub(super) fn learn(&mut self, signal: Signal) {
+    /// Learns from a batch, which has also set this many messages `aside`.
+    pub(super) fn learn(&mut self, signal: Signal, aside: usize) {
+        self.aside_size = (self.aside_size / 2).max(aside * 2).min(MAX_ASIDE);
         let now = Instant::now();
         match signal {
             Signal::Nothing => {}

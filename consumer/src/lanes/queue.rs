@@ -8,6 +8,7 @@ use evenkeel_store::{
 };
 use jiff::Timestamp;
 
+use super::pace::Pace;
 use crate::{Received, inbox};
 
 /// A message in memory.
@@ -151,15 +152,15 @@ impl Queue {
         }
     }
 
-    /// A batch of up to `size`, with each key's messages together, or risky ones if that much is `allowed`.
-    pub(super) fn take(&mut self, size: usize, allowed: Risk) -> Option<(Vec<Item>, Risk)> {
+    /// A batch within the pace's reach, with each key's messages together, or risky ones if that much is `allowed`.
+    pub(super) fn take(&mut self, pace: &Pace, allowed: Risk) -> Option<(Vec<Item>, Risk)> {
         let risk = self.risky.front().and_then(|key| self.keys.get(key)?.front()).map(Item::risk);
         self.risky_went_last =
             risk.is_some_and(|risk| risk <= allowed) && (self.ready.is_empty() || !self.risky_went_last);
         if self.risky_went_last {
-            return Some((self.take_risky(size)?, risk?));
+            return Some((self.take_risky(pace.size())?, risk?));
         }
-        let (mut batch, mut size, mut bytes) = (Vec::<Item>::new(), size, 0);
+        let (mut batch, mut size, mut bytes) = (Vec::<Item>::new(), pace.reach(), 0);
         while let Some(items) = self.ready.front().and_then(|key| self.keys.get_mut(key)) {
             let start = batch.len();
             // A run of one key has one origin, and a proven failure only at its front, so it meets one fate.

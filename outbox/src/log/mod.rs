@@ -6,20 +6,34 @@ mod retention;
 mod sqlite;
 pub(crate) mod tail;
 
-use evenkeel_store::{Dialect, Executor, Records, Result, Session, Sql, Tx, sql};
+use evenkeel_store::{Dialect, Executor, Records, Result, Session, Sql, Tx, held::large, sql};
 pub(crate) use retention::remove_old;
 
 /// What a page aims at. The relay has three in memory, and the Kafka client a copy of one.
 const PAGE_BYTES: usize = 3 << 20;
 const PAGE_ROWS: usize = 8192;
 
-/// The columns that [`Records::push_row`] takes.
-pub(crate) fn columns(dialect: Dialect) -> &'static str {
-    dialect.pick(
-        "seq, id, topic, message_key, payload, event_type, content_type, headers::text, created_at, deliver_at",
-        "seq, id, topic, message_key, payload, event_type, content_type, headers, created_at, deliver_at",
-        "seq, id, topic, message_key, payload, event_type, content_type, headers, created_at,
-         strftime('%Y-%m-%d %H:%M:%f', deliver_at)",
+/// The largest message that is read by default. A relay needs about four times a message's size in memory.
+pub(crate) const MAX_SIZE: usize = 16 << 20;
+
+/// The columns that [`Records::push_row`] takes. A row of more than `max_size` bytes is left unread.
+fn columns(dialect: Dialect, max_size: usize) -> String {
+    let max_size = i64::try_from(max_size).unwrap_or(i64::MAX);
+    // Headers must be turned into text to be measured, which would slow every row. On PostgreSQL that is done only for
+    // large ones, and on MySQL `max_allowed_packet` bounds them.
+    let size = dialect.pick(
+        "coalesce(octet_length(payload), octet_length(payload_text), 0)::bigint
+         + CASE WHEN pg_column_size(headers) > 2000 THEN octet_length(headers::text) ELSE 0 END",
+        "COALESCE(LENGTH(payload), LENGTH(payload_text), 0)",
+        "coalesce(octet_length(payload), octet_length(payload_text), 0) + coalesce(octet_length(headers), 0)",
+    );
+    let payload = large::logged_payload(dialect);
+    let headers = dialect.pick("headers::text", "headers", "headers");
+    let deliver_at = dialect.pick("deliver_at", "deliver_at", "strftime('%Y-%m-%d %H:%M:%f', deliver_at)");
+    format!(
+        "seq, id, topic, message_key, CASE WHEN {size} <= {max_size} THEN {payload} END AS contents,
+         event_type, content_type, CASE WHEN {size} <= {max_size} THEN {headers} END AS own_headers,
+         created_at, {deliver_at}, CASE WHEN {size} > {max_size} THEN {size} END AS unread"
     )
 }
 
@@ -80,8 +94,8 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub(crate) fn new(position: Position, source: String) -> Self {
-        Self { position, snapshots: postgres::Progress::default(), pages: Pages::new(source) }
+    pub(crate) fn new(position: Position, pages: Pages) -> Self {
+        Self { position, snapshots: postgres::Progress::default(), pages }
     }
 
     /// The position after the last page.
@@ -105,13 +119,15 @@ impl Reader {
 /// Sizes pages by their bytes, from what the last one held.
 pub(crate) struct Pages {
     source: String,
+    columns: String,
     limit: usize,
     last_shape: [usize; 3],
 }
 
 impl Pages {
-    pub(crate) fn new(source: String) -> Self {
-        Self { source, limit: 64, last_shape: [0; 3] }
+    /// Messages of more than `max_size` bytes are left [unread](evenkeel_store::Record::unread).
+    pub(crate) fn new(dialect: Dialect, source: String, max_size: usize) -> Self {
+        Self { source, columns: columns(dialect, max_size), limit: 64, last_shape: [0; 3] }
     }
 
     pub(crate) fn start(&mut self) -> Page<'_> {
@@ -126,6 +142,11 @@ pub(crate) struct Page<'p> {
 }
 
 impl Page<'_> {
+    /// What the queries that fill it must select from the outbox.
+    pub(crate) fn columns(&self) -> &str {
+        &self.pages.columns
+    }
+
     /// How many more rows to ask for.
     pub(crate) fn room(&self) -> usize {
         self.pages.limit - self.records.len()

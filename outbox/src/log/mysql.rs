@@ -4,9 +4,9 @@
 //! stamps the committed rows that it finds with the next batch number, and the log's order is (batch, seq).
 //! Until then a row's batch is -1.
 
-use evenkeel_store::{Dialect, Result, Session, Sql, Tx, Value, sql};
+use evenkeel_store::{Result, Session, Sql, Tx, Value, sql};
 
-use super::{Page, columns};
+use super::Page;
 
 const STAMP_ROWS: usize = 20_000;
 /// So many consecutive numbers are cheaper to stamp as a range than in a list.
@@ -54,7 +54,7 @@ impl Position {
             }
             stamp(session).await?;
         }
-        let columns = columns(Dialect::MySql);
+        let columns = page.columns();
         let rows = sql(format!(
             "SELECT {columns} FROM evenkeel_outbox FORCE INDEX (by_batch)
              WHERE batch = $1 AND seq > $2 OR batch > $1 ORDER BY batch, seq LIMIT $3"

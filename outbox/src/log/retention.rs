@@ -11,10 +11,17 @@ pub(crate) async fn remove_old(database: &Database, lease: &Lease, retention: Du
     if database.dialect() == Dialect::Postgres {
         return rotate(&mut database.session().await?, lease, retention).await;
     }
-    let find = sql(
-        "SELECT seq FROM (SELECT seq, passed, created_at FROM evenkeel_logged ORDER BY seq LIMIT 1000) oldest
-                    WHERE passed = 1 AND created_at < {now + $1}",
+    // On SQLite, a message that was set aside unread has its contents only here.
+    let unneeded = database.dialect().pick(
+        "",
+        "",
+        "WHERE NOT EXISTS (SELECT 1 FROM evenkeel_held
+                           WHERE log_seq = seq AND payload IS NULL AND state NOT IN ('discarded', 'appended'))",
     );
+    let find = sql(format!(
+        "SELECT seq FROM (SELECT seq, passed, created_at FROM evenkeel_logged {unneeded} ORDER BY seq LIMIT 1000) oldest
+         WHERE passed = 1 AND created_at < {{now + $1}}"
+    ));
     let remove = sql("DELETE FROM evenkeel_outbox WHERE seq = ANY($1)");
     database.sweep::<i64>(find.bind(Value::ago(retention)), remove).await
 }

@@ -1,8 +1,8 @@
 //! Reading the log on SQLite, where one writer at a time makes `seq` the order of commits.
 
-use evenkeel_store::{Dialect, Result, Session, Sql, Tx, sql};
+use evenkeel_store::{Result, Session, Sql, Tx, sql};
 
-use super::{Page, columns};
+use super::Page;
 
 pub(super) const FIRST_UNPASSED: &str = "SELECT min(last_seq) + 1 FROM evenkeel_subscriptions";
 
@@ -29,7 +29,7 @@ impl Position {
     }
 
     pub(super) async fn read(&mut self, session: &mut Session, page: &mut Page<'_>) -> Result<()> {
-        let columns = columns(Dialect::Sqlite);
+        let columns = page.columns();
         let rows = sql(format!("SELECT {columns} FROM evenkeel_outbox WHERE seq > $1 ORDER BY seq LIMIT $2"));
         self.seq = page.fill(rows.bind(self.seq).bind(page.room()), session).await?.unwrap_or(self.seq);
         Ok(())

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Instant};
 
 use evenkeel_store::{Database, Dialect, Records, Result};
 
-use super::{Position, Reader, mysql, postgres, source, sqlite};
+use super::{MAX_SIZE, Pages, Position, Reader, mysql, postgres, source, sqlite};
 
 /// The topic of cache invalidations. Caches read them from the log, and a relay passes over them.
 pub const INVALIDATIONS: &str = "evenkeel.cache";
@@ -33,7 +33,8 @@ impl Tail {
             Dialect::MySql => Position::MySql(mysql::Position::end(&mut session).await?),
             Dialect::Sqlite => Position::Sqlite(sqlite::Position::end(&mut session).await?),
         };
-        let (database, reader) = (database.clone(), Reader::new(end, source.clone()));
+        let reader = Reader::new(end, Pages::new(database.dialect(), source.clone(), MAX_SIZE));
+        let database = database.clone();
         Ok(Self { database, source, reader, complete_until, short_reads: VecDeque::new(), was_full: false })
     }
 
@@ -42,7 +43,7 @@ impl Tail {
         &self.source
     }
 
-    /// The next page, which is empty if nothing is new.
+    /// The next page, which is empty if nothing is new. A message of more than 16 MiB comes without its payload.
     pub async fn read(&mut self) -> Result<Records> {
         let began = Instant::now();
         let (records, full) = self.reader.read(&mut self.database.session().await?).await?;

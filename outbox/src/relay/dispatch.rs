@@ -7,13 +7,13 @@ use std::{
 
 use evenkeel_store::{
     Lease, Record, Records, Result, Tx,
-    held::{Claim, Fault, HeldKeys, Hold, KeyHash, Next},
+    held::{Claim, Fault, HeldKeys, Hold, KeyHash, Next, large},
 };
 use parking_lot::Mutex;
 
 use super::{Relay, schedule};
 use crate::{
-    Publisher,
+    Publisher, Rejection,
     handover::{Gates, SIGNALS},
 };
 
@@ -114,6 +114,7 @@ impl<'a> Dispatch<'a> {
                 part: "",
                 record: *record,
                 fault: fault.as_ref(),
+                doubt: None,
             })
             .collect();
         let gates = self.gates.lock().clone();
@@ -122,7 +123,8 @@ impl<'a> Dispatch<'a> {
         let gated: HashSet<_> =
             holds.iter().filter(|hold| gates.stop(&hold.record)).map(|hold| hold.key).collect();
         self.held.suspend(tx, gated.into_iter().collect()).await?;
-        schedule::keep(tx, &aside.scheduled).await
+        schedule::keep(tx, &aside.scheduled).await?;
+        large::complete(tx, schedule::OWNER, &aside.scheduled).await
     }
 
     /// Tries the held messages that are due, and returns whether there were any.
@@ -136,7 +138,7 @@ impl<'a> Dispatch<'a> {
         let messages = self.held.claim(&mut tx).await?;
         self.lease.check(&mut tx).await?;
         tx.commit().await?;
-        let Claim { messages, records } = Claim::read(&mut session, messages).await?;
+        let Claim { messages, records } = Claim::read(&mut session, messages, self.relay.max_size).await?;
         drop(session);
 
         let unsent = self.send(&records.iter().collect::<Vec<_>>(), publisher).await?;
@@ -164,17 +166,7 @@ impl<'a> Dispatch<'a> {
         records: &[Record<'_>],
         publisher: &mut impl Publisher,
     ) -> Result<Vec<(usize, Unsent)>> {
-        if records.is_empty() {
-            return Ok(Vec::new());
-        }
-        self.lease.trust()?;
-        let rejections = publisher.publish(records).await?;
-        if let Some(stray) = rejections.iter().find(|rejected| rejected.index >= records.len()) {
-            let (index, count) = (stray.index, records.len());
-            return Err(evenkeel_store::Error::Invalid(format!(
-                "the publisher rejected record {index} of only {count}"
-            )));
-        }
+        let rejections = self.offer_readable(records, publisher).await?;
         let mut unsent = Vec::new();
         let mut failures = rejections.iter().filter(|rejected| !matches!(rejected.fault.next, Next::Wait(_)));
         if let Some(first) = failures.next() {
@@ -200,5 +192,49 @@ impl<'a> Dispatch<'a> {
         }
         self.published.increment((records.len() - unsent.len()) as u64);
         Ok(unsent)
+    }
+
+    /// Rejects the records that were left unread, and offers the publisher those that are not behind one.
+    async fn offer_readable(
+        &self,
+        records: &[Record<'_>],
+        publisher: &mut impl Publisher,
+    ) -> Result<Vec<Rejection>> {
+        if records.iter().all(|record| record.unread.is_none()) {
+            return self.offer(records, publisher).await;
+        }
+        let (mut rejections, mut stopped, mut indexes) = (Vec::new(), HashSet::new(), Vec::new());
+        for (index, record) in records.iter().enumerate() {
+            if let Some(size) = record.unread {
+                let error = format!(
+                    "the message is too large for the relay, at {size} bytes: raise its max_size from {}, or discard it",
+                    self.relay.max_size
+                );
+                rejections.push(Rejection { index, fault: Fault { error, next: Next::Park } });
+                stopped.insert(self.key(record));
+            } else if !stopped.contains(&self.key(record)) {
+                indexes.push(index);
+            }
+        }
+        let readable: Vec<_> = indexes.iter().map(|index| records[*index]).collect();
+        for rejected in self.offer(&readable, publisher).await? {
+            rejections.push(Rejection { index: indexes[rejected.index], ..rejected });
+        }
+        Ok(rejections)
+    }
+
+    async fn offer(&self, records: &[Record<'_>], publisher: &mut impl Publisher) -> Result<Vec<Rejection>> {
+        if records.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.lease.trust()?;
+        let rejections = publisher.publish(records).await?;
+        if let Some(stray) = rejections.iter().find(|rejected| rejected.index >= records.len()) {
+            let (index, count) = (stray.index, records.len());
+            return Err(evenkeel_store::Error::Invalid(format!(
+                "the publisher rejected record {index} of only {count}"
+            )));
+        }
+        Ok(rejections)
     }
 }

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     Publisher, Subscription,
-    log::{self, Position, Reader},
+    log::{self, Pages, Position, Reader},
 };
 
 /// How often held and scheduled messages are looked for.
@@ -75,7 +75,8 @@ impl<'a> Leader<'a> {
     }
 
     async fn reader(&self) -> Reader {
-        Reader::new(self.positions.lock().await.saved.clone(), self.source.clone())
+        let pages = Pages::new(self.relay.database.dialect(), self.source.clone(), self.relay.max_size);
+        Reader::new(self.positions.lock().await.saved.clone(), pages)
     }
 
     pub(super) async fn run(&self, publisher: &mut impl Publisher, stop: &CancellationToken) -> Result<()> {
@@ -99,7 +100,7 @@ impl<'a> Leader<'a> {
         loop {
             // It comes first, so that the read finds what that work has enqueued.
             let busy = publisher.is_busy().await?;
-            let appended = schedule::append_due(&self.relay.database, self.lease).await?;
+            let appended = schedule::append_due(self.relay, self.lease).await?;
             let retried = self.dispatch.retry_due(publisher).await?;
             let (records, _) = reader.read(&mut self.relay.database.session().await?).await?;
             let read = !records.is_empty();
@@ -192,7 +193,7 @@ impl<'a> Leader<'a> {
 
     async fn keep_appending(&self) -> Result<()> {
         loop {
-            match schedule::append_due(&self.relay.database, self.lease).await {
+            match schedule::append_due(self.relay, self.lease).await {
                 Ok(true) => poll::wake(),
                 Err(error) if error.cause() != Cause::Contention => return Err(error),
                 _ => sleep(DUE_POLL).await,

@@ -16,7 +16,7 @@ pub use sharing::Sharing;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::Publisher;
+use crate::{Publisher, log};
 
 /// What a shutdown may take: to finish the page in hand, to close the publisher, and to hand over the lease.
 const GRACE: Duration = Duration::from_secs(8);
@@ -30,6 +30,7 @@ pub struct Relay {
     lease: Duration,
     retention: Duration,
     retry: RetryPolicy,
+    max_size: usize,
     switch_publisher: bool,
     health: Health,
     seat: sharing::Seat,
@@ -45,6 +46,7 @@ impl Relay {
             retention: Duration::from_secs(7 * 86_400),
             // About an hour, for someone to create a topic or grant a right.
             retry: RetryPolicy { max_attempts: 22, ..RetryPolicy::default() },
+            max_size: log::MAX_SIZE,
             switch_publisher: false,
             health: Health::default(),
             seat: sharing::Seat::default(),
@@ -69,6 +71,11 @@ impl Relay {
     /// How a message that the publisher rejects is tried again.
     pub fn retry(self, retry: RetryPolicy) -> Self {
         Self { retry, ..self }
+    }
+
+    /// The largest message that it reads, in bytes. A larger one fails unread. The default is 16 MiB.
+    pub fn max_size(self, bytes: usize) -> Self {
+        Self { max_size: bytes, ..self }
     }
 
     /// Accepts a publisher of another kind than the subscription has had. What is pending goes to the new one.

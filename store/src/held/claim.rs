@@ -5,7 +5,9 @@ use std::{
     collections::{HashMap, HashSet},
 };
 
-use super::{Fault, HeldKeys, KeyHash, Next, State, by_key};
+use jiff::Timestamp;
+
+use super::{Fault, HeldKeys, KeyHash, Next, State, by_key, large};
 use crate::{Error, Executor, Records, Result, Row, Session, Sql, Tx, Value, sql};
 
 const MAX_KEYS: usize = 500;
@@ -32,6 +34,8 @@ pub struct Claimed {
     pub part: String,
     /// Whether it has failed before.
     pub failed_before: bool,
+    /// Whether a person has retried it while it waited in doubt.
+    pub cleared: bool,
     /// Whether its key was claimed when a process died. See [`HeldKeys::start`].
     pub suspect: bool,
     /// Whether it is the last of its key in the claim, whose success ends the claim on the key.
@@ -113,7 +117,9 @@ impl HeldKeys {
                     previous.last = previous.key != key;
                 }
                 let failed_before = state == State::Retrying;
-                messages.push(Claimed { place: row.get(0)?, key, part, failed_before, suspect, last: true });
+                let place = row.get(0)?;
+                let cleared = row.get::<Option<Timestamp>>(3)?.is_some();
+                messages.push(Claimed { place, key, part, failed_before, cleared, suspect, last: true });
                 rest.remove(&key);
             }
         }
@@ -199,7 +205,8 @@ async fn in_state(tx: &mut Tx<'_>, keys: &HashSet<KeyHash>, state: State) -> Res
     }
     let by_key = by_key(tx);
     sql(format!(
-        "SELECT place, key_hash, size FROM evenkeel_held {by_key} WHERE key_hash = ANY($1) AND state = $2
+        "SELECT place, key_hash, size, CASE WHEN error IS NULL THEN due_at END
+         FROM evenkeel_held {by_key} WHERE key_hash = ANY($1) AND state = $2
          ORDER BY key_hash, state, place LIMIT {MAX_MESSAGES}"
     ))
     .bind(Value::list(keys.iter().copied()))
@@ -226,31 +233,40 @@ async fn forget_empty(tx: &mut Tx<'_>, keys: Vec<KeyHash>) -> Result<()> {
 
 /// The contents of these rows of `evenkeel_held`, in the order given.
 pub async fn read(on: &mut impl Executor, places: &[i64]) -> Result<Records> {
+    read_up_to(on, places, usize::MAX).await
+}
+
+/// Leaves the messages of more than `max_size` bytes unread.
+async fn read_up_to(on: &mut impl Executor, places: &[i64], max_size: usize) -> Result<Records> {
     let mut records = Records::default();
     if places.is_empty() {
         return Ok(records);
     }
-    let select =
-        sql("SELECT log_seq, id, topic, message_key, payload, event_type, content_type, headers, created_at,
-                             NULL, source, place
-                      FROM evenkeel_held WHERE place = ANY($1)");
+    let [payload, headers] = large::contents(on.dialect());
+    let select = sql(format!(
+        "SELECT log_seq, id, topic, message_key, CASE WHEN size <= $2 THEN {payload} END, event_type, content_type,
+                CASE WHEN size <= $2 THEN {headers} END, created_at, NULL, CASE WHEN size > $2 THEN size END,
+                source, place
+         FROM evenkeel_held WHERE place = ANY($1)"
+    ));
+    let max_size = i64::try_from(max_size).unwrap_or(i64::MAX);
     let mut rows = HashMap::new();
-    for row in select.bind(Value::list(places.iter().copied())).rows(on).await? {
-        rows.insert(row.get::<i64>(11)?, row);
+    for row in select.bind(Value::list(places.iter().copied())).bind(max_size).rows(on).await? {
+        rows.insert(row.get::<i64>(12)?, row);
     }
     for place in places {
         let row = rows
             .remove(place)
             .ok_or_else(|| Error::Fenced("a held message has been settled meanwhile".into()))?;
-        records.push_row(&row, &row.get::<Cow<'_, str>>(10)?)?;
+        records.push_row(&row, &row.get::<Cow<'_, str>>(11)?)?;
     }
     Ok(records)
 }
 
 impl Claim {
-    /// Reads the contents of claimed messages.
-    pub async fn read(session: &mut Session, messages: Vec<Claimed>) -> Result<Self> {
+    /// Reads the contents of claimed messages, but for those of more than `max_size` bytes.
+    pub async fn read(session: &mut Session, messages: Vec<Claimed>, max_size: usize) -> Result<Self> {
         let places: Vec<_> = messages.iter().map(|message| message.place).collect();
-        Ok(Self { records: read(session, &places).await?, messages })
+        Ok(Self { records: read_up_to(session, &places, max_size).await?, messages })
     }
 }

@@ -15,13 +15,19 @@
 //! - A key that has moved to another partition may come to another instance. That one adds its messages under the
 //!   lock on the key's row, and becomes the owner unless the key is claimed.
 //! - Messages run only while their key is *claimed*, and people can change them only while it is not.
+//!
+//! A consumer's `held` message may be *in doubt*: it may have taken effect already, so it will be parked when its turn
+//! comes. People see it as parked from the start, and can thus decide about all of a key's at once. Such a row has a
+//! `due_at`, by which the index of states finds it, and the doubt as its `error` until a person retries it.
 
 mod claim;
 mod filter;
+pub mod large;
 mod review;
 mod transfer;
 
 use std::{
+    borrow::Cow,
     collections::{HashMap, HashSet},
     time::Duration,
 };
@@ -99,6 +105,8 @@ pub struct Hold<'a> {
     pub record: Record<'a>,
     /// Its own failure, unless it only waits.
     pub fault: Option<&'a Fault>,
+    /// Why it may have taken effect already, so that it must not run unless a person retries it.
+    pub doubt: Option<&'a str>,
 }
 
 /// The held keys of one subscription or consumer.
@@ -195,6 +203,14 @@ impl HeldKeys {
         // Such a key may have a failed message already, so ours only waits.
         let charges =
             holds.iter().zip(&charges).map(|(hold, charge)| charge.filter(|_| !others.contains(&hold.key)));
+        let errors = holds.iter().zip(charges.clone()).map(|(hold, charge)| match charge {
+            Some(charge) => Some(Cow::from(&charge.error)),
+            None => hold.doubt.map(|doubt| as_filter(&shortened(doubt)).into()),
+        });
+        let delays = holds.iter().zip(charges.clone()).map(|(hold, charge)| match charge {
+            Some(charge) => charge.delay,
+            None => hold.doubt.map(|_| Duration::ZERO),
+        });
         let records: Vec<_> = holds.iter().map(|hold| hold.record).collect();
         let messages = copies(self.side, &self.owner, &records)
             .column("key_hash", holds.iter().map(|hold| hold.key))
@@ -203,12 +219,21 @@ impl HeldKeys {
                 charges.clone().map(|charge| charge.map_or(State::Held, |charge| charge.state).name()),
             )
             .column("attempts", charges.clone().map(|charge| charge.map_or(0, |charge| charge.attempts)))
-            .column("error", charges.clone().map(|charge| charge.map(|charge| &charge.error)))
+            .column("error", errors.map(Value::Text))
             .column("history", charges.clone().map(|charge| charge.map(|charge| &charge.history)))
-            .converted("due_at", "{now + ?}", charges.map(|charge| charge.and_then(|charge| charge.delay)))
+            .converted("due_at", "{now + ?}", delays)
             // Only a subscription that reads the log again can meet its own rows.
             .if_absent();
-        messages.execute(tx).await.map(drop)
+        messages.execute(tx).await?;
+        large::complete(tx, &self.owner, &records).await
+    }
+
+    /// Puts a message that is held already in doubt, and stores the `headers` that say so to its consumer.
+    pub async fn doubt(&self, tx: &mut Tx<'_>, place: i64, doubt: &str, headers: &str) -> Result<()> {
+        let update = sql("UPDATE evenkeel_held
+                          SET headers = $2, error = $3, due_at = CASE WHEN state = 'held' THEN {now} ELSE due_at END
+                          WHERE place = $1");
+        update.bind(place).bind(headers).bind(as_filter(&shortened(doubt))).execute(tx).await.map(drop)
     }
 
     /// Locks these keys, and returns those that another instance held. They move to the partitions given.
@@ -256,8 +281,7 @@ impl HeldKeys {
                 };
             }
         };
-        // PostgreSQL's text cannot hold NUL, and an error may quote a payload.
-        let error: String = fault.error.chars().filter(|c| *c != '\0').take(MAX_ERROR_CHARS).collect();
+        let error = shortened(&fault.error);
         let mut history = Attempt::history(history);
         history.push(Attempt { at: Timestamp::now(), error: error.clone() });
         if history.len() > MAX_HISTORY {
@@ -273,6 +297,11 @@ impl HeldKeys {
 /// For queries of `evenkeel_held` by key and state. Planners may prefer the index of states, which reads all in one.
 fn by_key(tx: &mut Tx<'_>) -> &'static str {
     tx.dialect().pick("", "FORCE INDEX (by_key)", "INDEXED BY evenkeel_held_by_key")
+}
+
+/// PostgreSQL's text cannot hold NUL, and an error may quote a payload.
+fn shortened(error: &str) -> String {
+    error.chars().filter(|c| *c != '\0').take(MAX_ERROR_CHARS).collect()
 }
 
 /// An error is also what people select messages by. A form would change its line ends, and leave out an empty one.

@@ -16,6 +16,8 @@ const PAGE: usize = 1000;
 const LOOK_AHEAD: usize = 4;
 /// A decision waits this long for a running attempt, which a handler's default time limit bounds.
 const WAIT_FOR_ATTEMPT: Duration = Duration::from_secs(25);
+/// The condition for a message that waits in doubt.
+const IN_DOUBT: &str = "(side = 'consumer' AND state = 'held' AND due_at IS NOT NULL AND error IS NOT NULL)";
 
 named! {
     /// Where a message that was set aside stands.
@@ -24,7 +26,7 @@ named! {
         Held = "held",
         /// It failed, and will be tried again.
         Retrying = "retrying",
-        /// It failed, and waits for a person.
+        /// It failed, or may have taken effect already, and waits for a person.
         Parked = "parked",
         /// It waits for its time.
         Scheduled = "scheduled",
@@ -166,7 +168,12 @@ impl<'a> Selection<'a> {
     }
 
     fn select_from(&self, columns: &str, rows: &str) -> Sql<'a> {
-        sql(format!("SELECT {columns} FROM {rows} WHERE side = $1 AND state = ANY($2)"))
+        let states = match [State::Parked, State::Held].map(|state| self.states.contains(&state)) {
+            [true, false] if self.side == Side::Consumer => format!("(state = ANY($2) OR {IN_DOUBT})"),
+            [false, true] if self.side == Side::Consumer => format!("state = ANY($2) AND NOT {IN_DOUBT}"),
+            _ => "state = ANY($2)".into(),
+        };
+        sql(format!("SELECT {columns} FROM {rows} WHERE side = $1 AND {states}"))
             .bind(self.side.name())
             .bind(Value::list(self.states.iter().map(|state| state.name())))
             .and("owner = ?", self.owner)
@@ -196,9 +203,10 @@ impl<'a> Selection<'a> {
             "(SELECT {columns}, side FROM evenkeel_held WHERE {}) recent",
             newest(limit.min(1 << 20) * LOOK_AHEAD)
         );
+        let columns = columns.replace("state", &shown_state());
         let mut page = Vec::new();
         for rows in self.id.is_none().then_some(&*recent).into_iter().chain(["evenkeel_held"]) {
-            page = self.select_from(columns, rows).push("AND").push(&newest(limit)).rows(on).await?;
+            page = self.select_from(&columns, rows).push("AND").push(&newest(limit)).rows(on).await?;
             if page.len() == limit {
                 break;
             }
@@ -209,7 +217,7 @@ impl<'a> Selection<'a> {
     /// How many there are, by owner and state.
     pub async fn count(&self, on: &mut impl Executor) -> Result<Vec<(String, State, i64)>> {
         let counts =
-            self.select("owner, state, count(*)").push("GROUP BY owner, state ORDER BY owner, state");
+            self.select(&format!("owner, {}, count(*)", shown_state())).push("GROUP BY 1, 2 ORDER BY 1, 2");
         counts.rows(on).await?.iter().map(|row| Ok((row.get(0)?, state(row, 1)?, row.get(2)?))).collect()
     }
 
@@ -272,7 +280,7 @@ impl<'a> Selection<'a> {
         // Newest first: a discard then never frees followers that it is about to discard,
         // and what fails anew because of this decision is not swept up by it.
         // In one reading, since no index has them in this order.
-        self.select("place, id, key_hash, state")
+        self.select(&format!("place, id, key_hash, {}", shown_state()))
             .push("ORDER BY place DESC")
             .patient()
             .for_each(on, add)
@@ -327,9 +335,10 @@ impl<'a> Selection<'a> {
         }
         // Under the locks the rows are settled, and some may no longer match. That is checked here, since a planner
         // that is told the states may read all rows in them.
-        let rows = sql(
-            "SELECT place, key_hash, state, side, error FROM evenkeel_held WHERE place = ANY($1) {for update}",
-        );
+        let rows = sql(format!(
+            "SELECT place, key_hash, {}, side, error, state FROM evenkeel_held WHERE place = ANY($1) {{for update}}",
+            shown_state()
+        ));
         let (mut places, mut freed) = (Vec::new(), Vec::new());
         for row in rows.bind(Value::list(page.iter().map(|(place, _)| *place))).rows(tx).await? {
             let (state, side, error): (String, String, Option<String>) =
@@ -339,7 +348,8 @@ impl<'a> Selection<'a> {
             let Some(&state) = self.states.iter().find(|chosen| matches && chosen.name() == state) else {
                 continue;
             };
-            if matches!(state, State::Retrying | State::Parked) {
+            // One that waits in doubt is not what holds its key up.
+            if matches!(self::state(&row, 5)?, State::Retrying | State::Parked) {
                 freed.push(row.get::<i64>(1)?);
             }
             if decision.applies_to(state) {
@@ -354,13 +364,21 @@ impl<'a> Selection<'a> {
             return Ok(Some(0));
         }
         let change = match decision {
-            Decision::Retry => "state = 'retrying', attempts = 0",
+            Decision::Retry => {
+                "error = CASE WHEN state <> 'held' THEN error END, attempts = 0,
+                 state = CASE WHEN state = 'held' THEN state ELSE 'retrying' END"
+            }
             Decision::Discard => "state = 'discarded'",
         };
         let update =
             sql(format!("UPDATE evenkeel_held SET {change}, due_at = {{now}} WHERE place = ANY($1)"));
         update.bind(Value::list(places)).execute(tx).await.map(Some)
     }
+}
+
+/// The expression for a message's state as people see it.
+fn shown_state() -> String {
+    format!("CASE WHEN {IN_DOUBT} THEN 'parked' ELSE state END")
 }
 
 /// From a row that starts with `place` and `id`. The place alone would not tell the shards' messages apart.
@@ -389,7 +407,9 @@ fn entry(row: &Row) -> Result<Entry> {
         error: row.get(9)?,
         history: Attempt::history(row.get::<Option<String>>(10)?.as_deref()),
         created_at: row.get(11)?,
-        due_at: row.get::<Option<Timestamp>>(12)?.filter(|_| state != State::Discarded),
+        due_at: row
+            .get::<Option<Timestamp>>(12)?
+            .filter(|_| !matches!(state, State::Discarded | State::Parked)),
     })
 }
 

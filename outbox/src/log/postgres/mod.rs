@@ -11,9 +11,9 @@
 
 mod restore;
 
-use evenkeel_store::{Cause, Dialect, Error, Result, Session, Sql, Tx, Value, sql};
+use evenkeel_store::{Cause, Error, Result, Session, Sql, Tx, Value, sql};
 
-use super::{Page, columns};
+use super::Page;
 
 /// The limit is hidden from the planner, which for a high one would read the whole log.
 pub(super) const FIRST_UNPASSED: &str = "
@@ -166,11 +166,11 @@ impl Position {
             }
         };
         if !late.is_empty() {
-            self.last = page.fill(self.late_rows(late, page.room()), &mut tx).await?.unwrap_or(self.last);
+            self.last = page.fill(self.late_rows(late, page), &mut tx).await?.unwrap_or(self.last);
         }
         if !page.is_full() {
             late.clear();
-            self.last = page.fill(self.new_rows(page.room()), &mut tx).await?.unwrap_or(self.last);
+            self.last = page.fill(self.new_rows(page), &mut tx).await?.unwrap_or(self.last);
         }
         tx.commit().await?;
         if !page.is_full() {
@@ -200,8 +200,8 @@ impl Position {
         .await
     }
 
-    fn late_rows(&self, late: &[i64], limit: usize) -> Sql<'_> {
-        let columns = columns(Dialect::Postgres);
+    fn late_rows(&self, late: &[i64], page: &Page<'_>) -> Sql<'_> {
+        let columns = page.columns();
         // A range on `txid`, not an equality, leaves the index on (txid, seq) as the only one that gives this order.
         sql(format!(
             "SELECT o.* FROM (SELECT unnest($1)::text::xid8 AS id) late, LATERAL (
@@ -214,11 +214,11 @@ impl Position {
         .bind(Value::list(late.iter().copied()))
         .bind(self.last.max(self.floor))
         .bind(self.done.seq)
-        .bind(limit)
+        .bind(page.room())
     }
 
-    fn new_rows(&self, limit: usize) -> Sql<'_> {
-        let columns = columns(Dialect::Postgres);
+    fn new_rows(&self, page: &Page<'_>) -> Sql<'_> {
+        let columns = page.columns();
         sql(format!(
             "SELECT {columns} FROM evenkeel_outbox
              WHERE seq > $1 AND seq <= $2 AND pg_visible_in_snapshot(txid, (SELECT $3::pg_snapshot))
@@ -227,7 +227,7 @@ impl Position {
         .bind(self.last.max(self.done.seq))
         .bind(self.open.seq)
         .bind(&self.open.snapshot)
-        .bind(limit)
+        .bind(page.room())
         .patient()
     }
 }

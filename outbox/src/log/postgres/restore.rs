@@ -6,10 +6,10 @@
 
 use std::time::Duration;
 
-use evenkeel_store::{Dialect, Result, Session, Value, sql};
+use evenkeel_store::{Result, Session, Value, sql};
 
 use super::{LAST_SEQ, Mark, Position, Progress, make_durable};
-use crate::log::{Page, columns};
+use crate::log::Page;
 
 impl Position {
     pub(super) async fn read_restored(
@@ -22,7 +22,7 @@ impl Position {
             Some(until) => until,
             None => *progress.restored_until.insert(settled_seq(session).await?),
         };
-        let columns = columns(Dialect::Postgres);
+        let columns = page.columns();
         let unpassed = sql(format!(
             "SELECT {columns} FROM evenkeel_outbox
              WHERE seq > $1 AND seq <= $2
