@@ -1,8 +1,12 @@
 //! The recipe for moving from Debezium, against Debezium itself.
 
-use std::{collections::BTreeMap, fs};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+};
 
-use evenkeel_outbox::{Kafka, Relay};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use evenkeel_outbox::{Kafka, Relay, testing};
 use evenkeel_servers::{Debezium, Postgres, shared};
 use evenkeel_store::{Dialect, sql};
 use evenkeel_tests::{Db, Seen, Server, Topic, repository, unique, until};
@@ -13,6 +17,8 @@ struct Service {
     db: Db,
     kind: String,
     topic: Topic,
+    /// Whether its ids are 16 bytes, and not text or a UUID type.
+    binary_ids: bool,
 }
 
 fn id(n: i64) -> String {
@@ -26,8 +32,7 @@ fn event(n: i64) -> (String, Option<String>) {
 }
 
 impl Service {
-    async fn new(db: Db, payload: &str) -> Self {
-        let id = db.dialect().pick("uuid", "CHAR(36)", "");
+    async fn new(db: Db, id: &str, payload: &str) -> Self {
         let text = db.dialect().pick("VARCHAR(255)", "VARCHAR(255) CHARACTER SET utf8mb4", "");
         let columns = format!(
             "id {id} PRIMARY KEY, aggregatetype {text} NOT NULL, aggregateid {text} NOT NULL, type {text} NOT NULL, payload {payload}"
@@ -35,14 +40,19 @@ impl Service {
         db.create_table("outbox", &columns).await;
         let kind = unique("order");
         let topic = Topic { name: format!("outbox.event.{kind}"), ..Topic::missing(&shared::kafka(), 5) };
-        Self { db, kind, topic: topic.create(&[]).await }
+        Self { db, kind, topic: topic.create(&[]).await, binary_ids: ["bytea", "BINARY(16)"].contains(&id) }
     }
 
     /// It deletes each row at once, as Debezium's own library does, and rolls every thirteenth back.
     async fn write(&self, numbers: std::ops::Range<i64>) {
         let mut session = self.db.app.session().await.unwrap();
-        let values =
-            self.db.dialect().pick("$1::uuid, $2, $3, 'Placed', $4::jsonb", "$1, $2, $3, 'Placed', $4", "");
+        let dialect = self.db.dialect();
+        let stored_id = if self.binary_ids {
+            dialect.pick("uuid_send($1::uuid)", "UNHEX(REPLACE($1, '-', ''))", "")
+        } else {
+            dialect.pick("$1::uuid", "$1", "")
+        };
+        let values = format!("{stored_id}, $2, $3, 'Placed', {}", dialect.pick("$4::jsonb", "$4", ""));
         for n in numbers {
             let (mut tx, (key, payload)) = (session.begin().await.unwrap(), event(n));
             let insert = sql(format!("INSERT INTO outbox VALUES ({values})"));
@@ -50,6 +60,14 @@ impl Service {
             sql("DELETE FROM outbox").execute(&mut tx).await.unwrap();
             if n % 13 == 0 { tx.rollback().await } else { tx.commit().await }.unwrap();
         }
+    }
+
+    /// The `id` header that Debezium gives an event.
+    fn header(&self, n: i64) -> String {
+        if !self.binary_ids {
+            return id(n);
+        }
+        BASE64_STANDARD.encode(u128::from_str_radix(&id(n).replace('-', ""), 16).unwrap().to_be_bytes())
     }
 
     async fn add_trigger(&self) {
@@ -70,8 +88,17 @@ fn committed(numbers: std::ops::Range<i64>) -> impl Iterator<Item = i64> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn consumers_see_what_debezium_sent_and_apply_the_overlap_once() {
+    move_from_debezium("uuid").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_same_holds_for_binary_ids() {
+    move_from_debezium("bytea").await;
+}
+
+async fn move_from_debezium(id_type: &str) {
     let server = Postgres::start_with(&[("fsync", "off"), ("wal_level", "logical")]).unwrap();
-    let service = Service::new(Db::on(&server.url()).await, "jsonb").await;
+    let service = Service::new(Db::on(&server.url()).await, id_type, "jsonb").await;
     let (db, topic) = (&service.db, &service.topic);
     let mut debezium = Debezium::start(
         &topic.brokers,
@@ -97,9 +124,10 @@ async fn consumers_see_what_debezium_sent_and_apply_the_overlap_once() {
 
     let mut copies = BTreeMap::<String, Vec<Seen>>::new();
     topic.read(|record| copies.entry(record.headers["id"].clone()).or_default().push(record));
-    assert_eq!(copies.keys().cloned().collect::<Vec<_>>(), committed(0..200).map(id).collect::<Vec<_>>());
+    let expected: BTreeSet<_> = committed(0..200).map(|n| service.header(n)).collect();
+    assert_eq!(copies.keys().cloned().collect::<BTreeSet<_>>(), expected);
     for n in committed(50..150) {
-        let [theirs, ours] = &copies[&id(n)][..] else { panic!("{n} is not there twice") };
+        let [theirs, ours] = &copies[&service.header(n)][..] else { panic!("{n} is not there twice") };
         assert_eq!((theirs.headers.len(), ours.headers["ce_type"].as_str()), (1, "Placed"));
         assert_eq!(
             (theirs.partition, &theirs.key, &theirs.payload),
@@ -107,9 +135,10 @@ async fn consumers_see_what_debezium_sent_and_apply_the_overlap_once() {
         );
     }
 
+    let digits = if service.binary_ids { "encode(decode($2, 'base64'), 'hex')" } else { "$2" };
     let consumer = format!(
         "[consumers.{}]\ntopics = ['{}']\nargs = ['key', 'id']\n\
-         sql = \"INSERT INTO effects (k, n) VALUES ($1, ('x' || right($2, 8))::bit(32)::bigint)\"\n",
+         sql = \"INSERT INTO effects (k, n) VALUES ($1, ('x' || right({digits}, 8))::bit(32)::bigint)\"\n",
         service.kind, topic.name
     );
     let _consumer = db.spawn("consume", &(topic.section() + &consumer));
@@ -119,8 +148,15 @@ async fn consumers_see_what_debezium_sent_and_apply_the_overlap_once() {
 
 #[tokio::test]
 async fn the_trigger_for_mysql_gives_the_same_records() {
-    for server in [Server::MySql, Server::MariaDb] {
-        let service = Service::new(Db::new(server).await, "TEXT CHARACTER SET utf8mb4").await;
+    let text_payload = "TEXT CHARACTER SET utf8mb4";
+    for (server, id_type, payload) in [
+        (Server::MySql, "CHAR(36)", text_payload),
+        (Server::MySql, "BINARY(16)", "BLOB"),
+        (Server::MariaDb, "CHAR(36)", "BLOB"),
+        (Server::MariaDb, "BINARY(16)", text_payload),
+        (Server::MariaDb, "UUID", text_payload),
+    ] {
+        let service = Service::new(Db::new(server).await, id_type, payload).await;
         service.add_trigger().await;
         service.write(0..30).await;
         service.relay().await;
@@ -128,6 +164,25 @@ async fn the_trigger_for_mysql_gives_the_same_records() {
         let seen =
             |record: Seen| (record.headers["id"].clone(), (text(record.key).unwrap(), text(record.payload)));
         let records: BTreeMap<_, _> = service.topic.records().into_iter().map(seen).collect();
-        assert_eq!(records, committed(0..30).map(|n| (id(n), event(n))).collect());
+        assert_eq!(records, committed(0..30).map(|n| (service.header(n), event(n))).collect());
+        assert!(service.db.messages().get(&id(1)).await.unwrap().is_some());
+    }
+}
+
+#[tokio::test]
+async fn the_trigger_for_mysql_takes_numbers_binary_keys_and_any_bytes() {
+    for server in [Server::MySql, Server::MariaDb] {
+        let db = Db::new(server).await;
+        let columns = "id BIGINT, aggregatetype TEXT, aggregateid BINARY(16), type TEXT, payload BLOB";
+        db.create_table("outbox", columns).await;
+        db.run(&fs::read_to_string(repository().join("deploy/debezium/mysql.sql")).unwrap()).await;
+        let key = id(255).replace('-', "");
+        db.run(&format!(
+            "INSERT INTO outbox VALUES (1234567890123456, 'order', x'{key}', 'Placed', x'00ff80')"
+        ))
+        .await;
+        let sent = testing::enqueued(&db.app, "outbox.event.order").await.unwrap().remove(0);
+        assert_eq!((&*sent.id, sent.headers["id"].as_str()), ("1234567890123456", "1234567890123456"));
+        assert_eq!((sent.key, sent.payload), (Some(id(255)), Some(vec![0, 0xff, 0x80])));
     }
 }

@@ -158,9 +158,10 @@ fn receive(record: &BorrowedMessage<'_>) -> Received {
     // Without a `ce_source`, an id is trusted only within its topic.
     let (source, id) = match (header(wire::SOURCE), header(wire::ID), header("id")) {
         // An event from Debezium's table has its UUID in both, and must count as the same whoever has sent it.
-        (Some(source), Some(id), theirs) if theirs != Some(id) || !is_uuid(id) => {
-            (source.to_vec(), id.to_vec())
+        (_, Some(id), Some(theirs)) if super::debezium::is_same_uuid(id, theirs) => {
+            (format!("topic:{topic}").into(), theirs.to_vec())
         }
+        (Some(source), Some(id), _) => (source.to_vec(), id.to_vec()),
         (_, Some(id), _) | (_, None, Some(id)) => (format!("topic:{topic}").into(), id.to_vec()),
         // A topic that is created anew repeats its offsets, but not with the same timestamps.
         (_, None, None) => (
@@ -171,8 +172,4 @@ fn receive(record: &BorrowedMessage<'_>) -> Received {
     let parts =
         Record { topic, key: record.key(), payload: record.payload(), created_at: time, ..Record::default() };
     Received::new(&parts, &source, &id, headers)
-}
-
-fn is_uuid(id: &[u8]) -> bool {
-    id.split(|byte| *byte == b'-').map(<[u8]>::len).eq([8, 4, 4, 4, 12])
 }

@@ -4,6 +4,7 @@
 //! or the database do. The [`fetch`]er reads the member's partitions from the database's offsets, as fast as the
 //! lanes take messages.
 
+mod debezium;
 mod fetch;
 mod lag;
 mod member;
