@@ -44,6 +44,7 @@ pub const MIGRATIONS: &[Migration] = &[
     adding!(7, "0007_shards"),
     adding!(8, "0008_invitations"),
     adding!(9, "0009_proof"),
+    adding!(11, "0011_payload_text"),
     adding!(12, "0012_routed_branches"),
 ];
 

@@ -33,12 +33,14 @@ macro_rules! on_every_rig {
     )*};
 }
 
+mod broker_defaults;
 mod chaos;
 mod commands;
 mod compare;
 mod connections;
 mod coordinate;
 mod dashboard;
+mod dead_letters;
 mod debezium;
 mod delivery;
 mod durability;
@@ -47,9 +49,11 @@ mod failures;
 mod guards;
 mod handlers;
 mod kafka;
+mod large_rows;
 mod log_order;
 mod outages;
 mod pauses;
+mod payload_text;
 mod processes;
 mod promotion;
 mod reconcile;
