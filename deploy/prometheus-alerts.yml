@@ -39,10 +39,11 @@ groups:
         expr: >-
           increase(evenkeel_consumer_losses_total[1h]) > 0
           or (evenkeel_consumer_losses_total unless evenkeel_consumer_losses_total offset 1h)
+          or evenkeel_consumer_stopped_partitions > 0
         labels: { severity: critical }
         annotations:
           summary: "Kafka had removed messages before {{ $labels.consumer }} read them"
-          description: "Use `evenkeel messages replay --since`."
+          description: "Its partitions stay stopped until a person decides. `evenkeel doctor` names the steps."
       - alert: EvenkeelLeftPaused
         expr: max by (job, service) (evenkeel_paused) == 1
         for: 4h

@@ -23,6 +23,9 @@ doctor
 messages list --status failed
 messages retry --topic orders
 messages replay --topic orders --since 2h
+consumers resume billing --topic orders --replayed
+consumers rename billing invoicing
+consumers add statistics
 dead-letters list --consumer billing
 dead-letters retry --consumer billing
 diff ours.csv theirs.csv --key id --field amount:decimal

@@ -3,6 +3,7 @@
 mod audit;
 mod compare;
 mod config;
+mod consumers;
 mod dead_letters;
 mod demo;
 mod doctor;
@@ -95,6 +96,9 @@ enum Command {
     /// Looks into the outbox, and retries, discards or replays its messages
     #[command(subcommand)]
     Messages(messages::Command),
+    /// Resumes a consumer after a loss, renames it, or says that it is new
+    #[command(subcommand)]
+    Consumers(consumers::Command),
     /// Looks into what consumers gave up on, and retries or discards it
     #[command(subcommand)]
     DeadLetters(dead_letters::Command),
@@ -157,6 +161,7 @@ async fn run(Cli { command, global }: Cli) -> Result<ExitCode> {
         Command::Serve(args) => services::run(Parts::All, args, settings()?).await?,
         Command::Status => status::run(settings()?).await?,
         Command::Messages(command) => messages::run(command, settings()?).await?,
+        Command::Consumers(command) => consumers::run(command, settings()?).await?,
         Command::DeadLetters(command) => dead_letters::run(command, settings()?).await?,
     }
     Ok(ExitCode::SUCCESS)

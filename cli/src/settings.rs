@@ -262,6 +262,7 @@ impl Settings {
             consumer = with(consumer, section.batch_size.map(NonZeroUsize::get), Consumer::batch_size);
             consumer = with(consumer, section.isolation, Consumer::isolation);
             consumer = with(consumer, section.retention.map(|retention| retention.0), Consumer::retention);
+            consumer = self.file.consumers.keys().fold(consumer, |consumer, other| consumer.beside(other));
             Ok(section.dedup_by.iter().try_fold(consumer, |consumer, key| consumer.dedup_by_args(key))?)
         };
         let (mut consumers, has_tables) =

@@ -3,13 +3,26 @@
 use std::fmt::Write;
 
 use anyhow::Result;
-use evenkeel_dashboard::{Held, JobMeasures, Leader, ShardMeasures};
+use evenkeel_dashboard::{Held, JobMeasures, Leader, Measures, ShardMeasures};
 use evenkeel_outbox::Backlog;
 
-use crate::{settings::Settings, shards, terminal::printable};
+use crate::{
+    consumers::{self, PlacedLoss},
+    settings::Settings,
+    shards,
+    terminal::printable,
+};
+
+#[derive(serde::Serialize)]
+struct Status<'a> {
+    #[serde(flatten)]
+    measures: &'a Measures,
+    losses: &'a [PlacedLoss],
+}
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {
-    let dashboard = settings.dashboard(settings.reconciler(&settings.checked_database().await?)?)?;
+    let database = settings.checked_database().await?;
+    let dashboard = settings.dashboard(settings.reconciler(&database)?)?;
     let mut measures = dashboard.measures().await?;
     match dashboard.lag().await {
         Ok(lag) if lag.is_empty() => {}
@@ -39,12 +52,17 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     lines.extend(measures.consumers.iter().map(|Held { consumer, status, count, .. }| {
         format!("consumer {consumer}: {count} {}", status.name())
     }));
+    let losses = consumers::losses(&settings, &database).await?;
+    lines.extend(losses.iter().map(|placed| format!("{}: {}", placed.subject(), placed.loss)));
+    if losses.iter().any(|placed| placed.loss.is_stopped()) {
+        lines.push("`evenkeel doctor` names the steps that let a stopped partition go on".into());
+    }
     lines.extend(measures.shards.iter().flat_map(shard));
     lines.extend(measures.jobs.iter().map(job));
     let (running, stuck) = (measures.transactions.running, measures.transactions.stuck);
     lines.extend((running + stuck > 0).then(|| format!("transactions: {running} running, {stuck} stuck")));
     let text = lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n");
-    settings.format.print(&measures, text)?;
+    settings.format.print(&Status { measures: &measures, losses: &losses }, text)?;
     shards::ensure_reached(measures.shards.iter().map(|shard| &shard.status))
 }
 

@@ -9,6 +9,7 @@ use crate::{
     Failure, FromReceived, Handler, Received, Tally,
     handler::{self, Route},
     lanes::Strikes,
+    registration::{self, Registration},
     sql_handler,
 };
 
@@ -57,6 +58,7 @@ pub(crate) struct Setup {
     /// Tells this instance's own earlier run, ended by an outage, from another's, ended by a crash.
     pub(crate) holder: String,
     pub(crate) strikes: Strikes,
+    pub(crate) registration: Registration,
 }
 
 impl<DB: Backend> Consumer<DB> {
@@ -133,6 +135,7 @@ impl<DB> Consumer<DB> {
             tally: Tally::default(),
             holder: holder_name(),
             strikes: Strikes::default(),
+            registration: Registration::default(),
         };
         Self { setup, driver: PhantomData }
     }
@@ -152,6 +155,13 @@ impl<DB> Consumer<DB> {
     /// on every shard: together they handle each message once and in order, also while buckets move. It needs Kafka.
     pub fn on_shard(mut self, shard: &str) -> Self {
         self.setup.shard = Some(shard.into());
+        self
+    }
+
+    /// Says that it is not the consumer `other` under a new name. Otherwise its first start is refused if `other` has
+    /// read one of its topics into the same database and no longer runs.
+    pub fn beside(mut self, other: &str) -> Self {
+        self.setup.registration.beside.push(other.into());
         self
     }
 
@@ -222,7 +232,8 @@ impl<DB> Consumer<DB> {
         &self.setup.database
     }
 
-    /// Its Kafka group: its name, and on a shard `NAME@SHARD`.
+    /// Its Kafka group: its name, and on a shard `NAME@SHARD`. If a consumer of another database is in that group,
+    /// it adds a suffix, which the log gives.
     pub fn group(&self) -> String {
         self.setup.group()
     }
@@ -249,10 +260,7 @@ impl Setup {
 
     pub(crate) fn finish(mut self) -> Result<Arc<Self>> {
         let invalid = |problem: &str| Err(Error::Invalid(format!("the consumer {:?} {problem}", self.name)));
-        if !(1..=200).contains(&self.name.len()) || self.name.trim() != self.name || self.name.contains('\0')
-        {
-            return invalid("needs a name of 1 to 200 bytes, with no space at its ends");
-        }
+        check_name(&self.name)?;
         if self.routes.is_empty() {
             return invalid("has no topics");
         }
@@ -266,8 +274,19 @@ impl Setup {
         if self.database.dialect() == Dialect::Sqlite {
             self.lanes = 1;
         }
-        Ok(Arc::new(self))
+        let setup = Arc::new(self);
+        registration::note_in_process(&setup);
+        Ok(setup)
     }
+}
+
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    if (1..=200).contains(&name.len()) && name.trim() == name && !name.contains('\0') {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "the consumer {name:?} needs a name of 1 to 200 bytes, with no space at its ends"
+    )))
 }
 
 impl<DB> fmt::Debug for Consumer<DB> {

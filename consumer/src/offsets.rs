@@ -13,7 +13,7 @@ use std::{
 use evenkeel_store::{Error, Insert, Result, Tx, Value, sql};
 use parking_lot::Mutex;
 
-use crate::consumer::Setup;
+use crate::{consumer::Setup, lanes::LOCAL, registration};
 
 /// After this many crashes with no progress in between, a message may be what kills the process.
 const SUSPICIOUS_STARTS: i64 = 2;
@@ -42,6 +42,8 @@ struct Progress {
     next: i64,
     /// The highest of Kafka's timestamps so far.
     latest_stamp: i64,
+    /// Set while messages come out of their offsets' order, so that the stored offset must stay.
+    pinned: bool,
     unclean_starts: i64,
     /// Set while messages are stored before they run, with the arrival of the first.
     careful: Option<Option<Instant>>,
@@ -54,6 +56,7 @@ impl Partitions {
         setup: &Setup,
         names: &[String],
     ) -> Result<(Self, Vec<String>)> {
+        registration::admit(tx, setup, names).await?;
         let consumer = &setup.name;
         Insert::into("evenkeel_offsets")
             .constant("consumer", consumer)
@@ -76,6 +79,7 @@ impl Partitions {
                 unfinished: BTreeSet::new(),
                 next,
                 latest_stamp: row.get(5)?,
+                pinned: false,
                 unclean_starts,
                 careful,
             });
@@ -84,8 +88,11 @@ impl Partitions {
                 Partition { name, epoch: row.get::<i64>(1)? + 1, saved: next.into(), progress },
             );
         }
+        // A renaming may have ended while the rows were waited for.
+        registration::admit(tx, setup, names).await?;
         sql("UPDATE evenkeel_offsets
-             SET epoch = epoch + 1, unclean_starts = unclean_starts + CASE WHEN holder <> $3 THEN 1 ELSE 0 END, holder = $3
+             SET epoch = epoch + 1, unclean_starts = unclean_starts + CASE WHEN holder <> $3 THEN 1 ELSE 0 END, holder = $3,
+                 final_offset = NULL
              WHERE consumer = $1 AND part = ANY($2)")
         .bind(consumer)
         .bind(Value::list(names))
@@ -110,10 +117,26 @@ impl Partitions {
         Some(self.all[part].saved.load(Ordering::Acquire)).filter(|offset| *offset != NO_OFFSET)
     }
 
-    /// No record before the stored offset had a later timestamp than this.
+    /// Keeps the stored offset where it is for the rest of this run.
     #[cfg(feature = "kafka")]
-    pub(crate) fn latest_stamp(&self, part: usize) -> i64 {
-        self.all[part].progress.lock().latest_stamp
+    pub(crate) fn pin(&self, part: usize) {
+        self.all[part].progress.lock().pinned = true;
+    }
+
+    /// Whether every message before `end` has arrived and is finished.
+    #[cfg(feature = "kafka")]
+    pub(crate) fn has_finished(&self, part: usize, end: i64) -> bool {
+        let progress = self.all[part].progress.lock();
+        progress.next >= end && progress.unfinished.is_empty()
+    }
+
+    /// Passes offsets that hold no message, such as a transaction's markers, once all before them have arrived.
+    #[cfg(feature = "kafka")]
+    pub(crate) fn skip(&self, part: usize, offsets: std::ops::Range<i64>) {
+        let mut progress = self.all[part].progress.lock();
+        if offsets.contains(&progress.next) {
+            progress.next = offsets.end;
+        }
     }
 
     /// Notes a message's arrival. Returns whether to store it before it runs, so that a crash can be traced to it.
@@ -182,11 +205,15 @@ impl Partitions {
 
     /// Stores the offsets that have moved. With `release`, it also records that the partitions were let go cleanly.
     pub(crate) async fn save(&self, setup: &Setup, release: bool) -> Result<()> {
+        if !release {
+            registration::beat(setup).await?;
+        }
         let proven = release || self.since.elapsed() > PROVEN_AFTER;
         let mut changed = Vec::new();
         for partition in &self.all {
             let (progress, saved) = (partition.progress.lock(), partition.saved.load(Ordering::Acquire));
-            let offset = progress.unfinished.first().copied().unwrap_or(progress.next);
+            let reached = progress.unfinished.first().copied().unwrap_or(progress.next);
+            let offset = if progress.pinned { saved } else { reached };
             if release || offset != saved || (proven && progress.unclean_starts > 0) {
                 // The first offset of all is where reading began, and no progress.
                 let progressed = offset != saved && saved != NO_OFFSET;
@@ -227,6 +254,12 @@ impl Partitions {
         }
         Ok(())
     }
+}
+
+/// The topic and the number in a partition's name, unless it is a local one.
+pub(crate) fn on_kafka(part: &str) -> Option<(&str, i32)> {
+    let (topic, number) = part.rsplit_once('/').filter(|_| !part.starts_with(LOCAL))?;
+    Some((topic, number.parse().ok()?))
 }
 
 fn fenced(partition: &str) -> Error {

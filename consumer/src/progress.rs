@@ -6,7 +6,7 @@ use evenkeel_store::{Database, Result, held::State, sql};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::{DeadLetter, DeadLetterFilter, DeadLetters};
+use crate::{DeadLetter, DeadLetterFilter, DeadLetters, offsets::on_kafka};
 
 /// A consumer that has run on this database.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -38,7 +38,7 @@ pub struct Reception {
 /// Reads the consumers' own tables.
 #[derive(Clone, Debug)]
 pub struct Progress {
-    database: Database,
+    pub(crate) database: Database,
 }
 
 impl Progress {
@@ -55,8 +55,7 @@ impl Progress {
             let (consumer, part): (String, String) = (row.get(0)?, row.get(1)?);
             let position =
                 positions.entry(consumer.clone()).or_insert(Position { consumer, ..Position::default() });
-            let on_kafka = part.rsplit_once('/').filter(|_| !part.starts_with("local:"));
-            match on_kafka.and_then(|(topic, partition)| Some((topic, partition.parse().ok()?))) {
+            match on_kafka(&part) {
                 Some((topic, partition)) => {
                     position.topics.insert(topic.into());
                     position.partitions.push((

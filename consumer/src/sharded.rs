@@ -8,6 +8,7 @@
 //! - The inbox rows and the held messages move with the bucket.
 //! - The new shard has skipped the bucket's messages so far. In the transaction that makes it the owner, its offsets go
 //!   back to the old shard's, and its epochs go up: its lanes start again from there, and the inbox drops the repeats.
+//!   A partition that a loss has stopped on the old shard stops on the new one too.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -16,7 +17,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::consumer::Setup;
+use crate::{consumer::Setup, losses};
 
 /// The condition for the rows of `evenkeel_offsets` and `evenkeel_inbox` that belong to such consumers.
 pub const SHARDED: &str = "consumer IN (SELECT name FROM evenkeel_consumers WHERE sharded = 1)";
@@ -119,6 +120,12 @@ pub struct Bookmarks {
     consumers: Vec<(String, Option<Timestamp>)>,
     /// Consumer, partition, and the first offset that is not finished.
     offsets: Vec<(String, String, i64)>,
+    /// Consumer, partition, and the id of the topic that its offset belongs to.
+    #[serde(default)]
+    topic_ids: Vec<(String, String, String)>,
+    /// Consumer, partition, and the first offset that is lost, if that is known.
+    #[serde(default)]
+    losses: Vec<(String, String, Option<i64>)>,
 }
 
 impl Bookmarks {
@@ -131,10 +138,17 @@ impl Bookmarks {
             bookmarks.consumers.push((row.get(0)?, row.get(1)?));
         }
         let offsets = format!(
-            "SELECT consumer, part, next_offset FROM evenkeel_offsets WHERE next_offset >= 0 AND {SHARDED}"
+            "SELECT consumer, part, next_offset, topic_id FROM evenkeel_offsets WHERE next_offset >= 0 AND {SHARDED}"
         );
         for row in sql(offsets).rows(on).await? {
             bookmarks.offsets.push((row.get(0)?, row.get(1)?, row.get(2)?));
+            if let Some(id) = row.get(3)? {
+                bookmarks.topic_ids.push((row.get(0)?, row.get(1)?, id));
+            }
+        }
+        let lost = format!("SELECT consumer, part, first_offset FROM evenkeel_losses WHERE {SHARDED}");
+        for row in sql(lost).rows(on).await? {
+            bookmarks.losses.push((row.get(0)?, row.get(1)?, row.get(2)?));
         }
         Ok(bookmarks)
     }
@@ -161,6 +175,15 @@ impl Bookmarks {
                     sql("UPDATE evenkeel_offsets SET next_offset = $3 WHERE consumer = $1 AND part = $2");
                 update.bind(consumer).bind(part).bind(theirs).execute(tx).await?;
             }
+        }
+        // An offset in another topic of the same name says nothing about this one.
+        for (consumer, part, id) in &self.topic_ids {
+            let update = sql("UPDATE evenkeel_offsets SET next_offset = NULL, final_offset = NULL
+                              WHERE consumer = $1 AND part = $2 AND topic_id <> $3");
+            update.bind(consumer).bind(part).bind(id).execute(tx).await?;
+        }
+        for (consumer, part, first_offset) in &self.losses {
+            losses::record(tx, consumer, part, *first_offset).await?;
         }
         Ok(())
     }

@@ -44,6 +44,7 @@ pub const MIGRATIONS: &[Migration] = &[
     adding!(7, "0007_shards"),
     adding!(8, "0008_invitations"),
     adding!(9, "0009_proof"),
+    adding!(10, "0010_consumers"),
 ];
 
 /// The one table that another database needs for compensations to run their SQL on it. It is safe to repeat.
@@ -56,6 +57,7 @@ pub const GRANTS: &[(&str, &[&str])] = &[
     ("SELECT, INSERT, DELETE", &["evenkeel_applied", "evenkeel_events", "evenkeel_pauses"]),
     ("SELECT, UPDATE", &["evenkeel_log"]),
     ("SELECT, INSERT, UPDATE", &["evenkeel_leases", "evenkeel_subscriptions", "evenkeel_consumers"]),
+    ("SELECT, INSERT, UPDATE, DELETE", &["evenkeel_registrations", "evenkeel_losses"]),
     ("SELECT, INSERT", &["evenkeel_id_spaces"]),
     ("SELECT, INSERT, UPDATE", &["evenkeel_id_workers", "evenkeel_id_counters"]),
     (

@@ -40,6 +40,8 @@ mod messages;
 mod publisher;
 mod relay;
 mod replay;
+#[doc(hidden)]
+pub mod replay_mark;
 mod status;
 pub mod testing;
 mod trace;

@@ -7,7 +7,6 @@ use evenkeel_outbox::{Filter, Message, Status};
 use evenkeel_servers::shared;
 use evenkeel_tests::{Db, Server, Topic, until};
 use rdkafka::{
-    Offset, TopicPartitionList,
     admin::{AdminOptions, NewPartitions},
     message::{Header, OwnedHeaders},
     producer::{FutureProducer, FutureRecord},
@@ -168,42 +167,6 @@ async fn an_oversize_message_and_a_missing_topic_fail_alone_and_leave_the_relay_
     let missing = missing.create(&[]).await;
     until("the new topic is served with no retry by hand", async || missing.size() == 4).await;
     assert!(missing.records().iter().map(|record| record.numbered().1).eq(0..4));
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn records_that_kafka_deleted_unread_are_reported_and_the_rest_is_read() {
-    let (db, topic) =
-        (Db::new(Server::Postgres).await, Topic::missing(&shared::kafka(), 1).create(&[]).await);
-    let config = topic.section() + &db.consumer_section(&topic.name, &topic.name);
-    let (_relay, mut consumer) = (db.spawn("relay", &config), db.spawn("consume", &config));
-    db.enqueue_numbers(&topic.name, 0..5, 1).await;
-    db.expect_effects(0..5).await;
-    consumer.terminate().await;
-    db.enqueue_numbers(&topic.name, 5..15, 1).await;
-    until("all are on Kafka", async || topic.size() == 15).await;
-    let mut before = TopicPartitionList::new();
-    before.add_partition_offset(&topic.name, 0, Offset::Offset(10)).unwrap();
-    topic.admin().delete_records(&before, &AdminOptions::new()).await.unwrap();
-
-    consumer.start_again();
-    db.expect_effects((0..5).chain(10..15)).await;
-    consumer.until_logged("it needs offset 5").await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_topic_that_was_created_anew_is_read_from_its_start() {
-    let mut rig = Rig::new(Server::Postgres, Broker::Kafka).await;
-    rig.enqueue_numbers(0..5, 1).await;
-    rig.start();
-    rig.db.expect_effects(0..5).await;
-    rig.stop().await;
-    rig.topic.admin().delete_topics(&[&rig.topic.name], &AdminOptions::new()).await.unwrap();
-    rig.topic = rig.topic.clone().create(&[]).await;
-    // More than before, so that the stored offset is in range.
-    rig.enqueue_numbers(5..15, 1).await;
-    rig.relay().drain(&mut evenkeel_outbox::Kafka::new(&rig.topic.brokers).publisher()).await.unwrap();
-    rig.start();
-    rig.db.expect_effects(0..15).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -36,6 +36,7 @@ macro_rules! on_every_rig {
 mod chaos;
 mod commands;
 mod compare;
+mod consumer_names;
 mod coordinate;
 mod dashboard;
 mod debezium;
@@ -47,6 +48,7 @@ mod guards;
 mod handlers;
 mod kafka;
 mod log_order;
+mod offsets;
 mod outages;
 mod processes;
 mod promotion;

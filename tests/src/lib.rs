@@ -5,6 +5,7 @@
 
 pub mod chaos;
 mod db;
+mod deletion;
 pub mod drill;
 pub mod ledger;
 mod process;

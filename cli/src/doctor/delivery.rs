@@ -107,6 +107,13 @@ pub(super) async fn backlogs(
         let remedy = "see `evenkeel messages list --status failed` and `evenkeel dead-letters list`";
         findings.warning("failures", format!("{} failed", count(failed.cast_unsigned(), "message")), remedy);
     }
+    for placed in crate::consumers::losses(settings, database).await? {
+        if placed.loss.is_stopped() {
+            findings.error(&placed.subject(), &placed.loss, &placed.loss.remedy());
+        } else {
+            findings.warning(&placed.subject(), &placed.loss, "keep the consumer running");
+        }
+    }
     for pause in &measures.paused {
         findings.warning(
             &pause.service,

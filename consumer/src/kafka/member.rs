@@ -11,16 +11,14 @@ use parking_lot::Mutex;
 use rdkafka::{
     Offset, TopicPartitionList,
     consumer::{BaseConsumer, CommitMode, Consumer as _, Rebalance},
-    error::KafkaResult,
 };
 use tokio::sync::{OwnedMutexGuard, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::cluster::{Cluster, REQUEST_DEADLINE};
 use crate::consumer::Setup;
 
-const REQUEST_DEADLINE: Duration = Duration::from_secs(4);
-
-type Client = BaseConsumer<Context<Group>>;
+pub(super) type Client = BaseConsumer<Context<Group>>;
 pub(super) type Partitions = Vec<(String, i32)>;
 
 /// The partitions that the group has given to this instance. It keeps them until this is dropped.
@@ -65,16 +63,25 @@ impl Role for Group {
 pub(super) struct Member {
     client: Arc<Client>,
     setup: Arc<Setup>,
+    pub(super) group: String,
+    /// Whether the broker assigns the partitions, as with `group.protocol = consumer`.
+    broker_assigns: bool,
+    /// What goes with each offset that is copied to Kafka.
+    pub(super) signature: Mutex<String>,
     missing_topics: Mutex<HashSet<String>>,
     leave: DropGuard,
     left: oneshot::Receiver<()>,
 }
 
 impl Member {
-    pub(super) fn join(kafka: &Kafka, setup: &Arc<Setup>, stop: &CancellationToken) -> Result<Self> {
+    pub(super) fn join(
+        kafka: &Kafka,
+        setup: &Arc<Setup>,
+        group: String,
+        stop: &CancellationToken,
+    ) -> Result<Self> {
         let defaults = defaults(kafka);
-        let defaults = defaults.each_ref().map(|(name, value)| (*name, value.as_str()));
-        let group = setup.group();
+        let defaults: Vec<_> = defaults.iter().map(|(name, value)| (*name, value.as_str())).collect();
         let fixed = [("group.id", group.as_str()), ("enable.auto.commit", "false")];
         let current = Mutex::new((Vec::new(), stop.child_token()));
         let client: Client =
@@ -102,6 +109,9 @@ impl Member {
         Ok(Self {
             client,
             setup: setup.clone(),
+            group,
+            broker_assigns: broker_assigns(kafka),
+            signature: Mutex::default(),
             missing_topics: Mutex::default(),
             leave: leave.drop_guard(),
             left,
@@ -126,22 +136,20 @@ impl Member {
 
     /// How many members the group has, if the cluster says so at once.
     pub(super) async fn group_size(&self) -> Option<usize> {
-        let name = self.setup.group();
+        // The client's call for this takes every group of the newer protocol for empty.
+        if self.broker_assigns {
+            return None;
+        }
+        let name = self.group.clone();
         let size = move |client: &Client| {
             let listed = client.fetch_group_list(Some(&name), Duration::from_secs(1))?;
             Ok(listed.groups().first().map(|group| group.members().len()))
         };
-        self.ask(size).await.ok().flatten()
+        self.cluster().ask(size).await.ok().flatten()
     }
 
-    async fn ask<T: Send + 'static>(
-        &self,
-        request: impl FnOnce(&Client) -> KafkaResult<T> + Send + 'static,
-    ) -> Result<T> {
-        let client = self.client.clone();
-        let answer = tokio::task::spawn_blocking(move || request(&client)).await;
-        let context = self.client.context();
-        answer.map_err(|error| context.outage(error))?.map_err(|error| context.outage(error))
+    pub(super) fn cluster(&self) -> Cluster {
+        Cluster(self.client.clone())
     }
 
     /// Fails if the cluster is out of reach, and says once if a topic cannot be read.
@@ -149,7 +157,8 @@ impl Member {
         let topics = self.setup.topics();
         let topic = fastrand::choice(topics).unwrap_or_default().to_owned();
         let asked = topic.clone();
-        let metadata = self.ask(move |client| client.fetch_metadata(Some(&asked), REQUEST_DEADLINE)).await?;
+        let metadata =
+            self.cluster().ask(move |client| client.fetch_metadata(Some(&asked), REQUEST_DEADLINE)).await?;
         if let Some(error) = metadata.topics().first().and_then(|topic| topic.error())
             && self.missing_topics.lock().insert(topic.clone())
         {
@@ -159,60 +168,16 @@ impl Member {
         Ok(())
     }
 
-    /// A topic that was created anew, or another cluster, has other records at our offsets. It shows in a record
-    /// before our offset that is later than all that we have read, and reading then starts at that record.
-    pub(super) async fn rewind_if_renumbered(
-        &self,
-        partitions: &Partitions,
-        starts: &mut [Option<i64>],
-        latest_stamp: impl Fn(usize) -> i64,
-    ) -> Result<()> {
-        let times = offset_list(partitions, |part| {
-            Some(latest_stamp(part)).filter(|stamp| *stamp > 0)?.checked_add(1)
-        });
-        if times.count() == 0 {
-            return Ok(());
-        }
-        let found = self.ask(move |client| client.offsets_for_times(times, REQUEST_DEADLINE)).await?;
-        for ((topic, partition), start) in partitions.iter().zip(starts) {
-            if let Some(Offset::Offset(first_unread)) =
-                found.find_partition(topic, *partition).map(|found| found.offset())
-                && start.is_some_and(|start| first_unread < start)
-            {
-                let name = &self.setup.name;
-                tracing::warn!(
-                    "{topic}/{partition} has new records at old offsets; `{name}` reads from {first_unread}"
-                );
-                *start = Some(first_unread);
-            }
-        }
-        Ok(())
-    }
-
-    /// Moves the offsets that a partition no longer has to its start, and reports the loss.
-    pub(super) async fn bring_into_range(
-        &self,
-        partitions: &Partitions,
-        starts: &mut [Option<i64>],
-    ) -> Result<()> {
-        for ((topic, partition), start) in partitions.iter().zip(starts) {
-            let (asked, partition) = (topic.clone(), *partition);
-            let (low, high) =
-                self.ask(move |client| client.fetch_watermarks(&asked, partition, REQUEST_DEADLINE)).await?;
-            let Some(offset) = start.take_if(|offset| !(low..=high).contains(offset)) else { continue };
-            let name = &self.setup.name;
-            tracing::error!(
-                "messages are lost to the consumer `{name}`: it needs offset {offset} of {topic}/{partition}, and Kafka \
-                 has {low} to {high}; it goes on from {low}, and `evenkeel messages replay` can send the rest again"
-            );
-            metrics::counter!("evenkeel_consumer_losses_total", "consumer" => name.clone()).increment(1);
-        }
-        Ok(())
-    }
-
-    /// Copies the offsets to Kafka, for lag tools. Nothing reads them back, so a failure does not matter.
+    /// Copies the offsets to Kafka, for lag tools. No offset is read back, so a failure does not matter.
     pub(super) fn report(&self, partitions: &Partitions, offset_of: impl Fn(usize) -> Option<i64>) {
-        let offsets = offset_list(partitions, offset_of);
+        let mut offsets = TopicPartitionList::new();
+        for (part, (topic, partition)) in partitions.iter().enumerate() {
+            let Some(offset) = offset_of(part) else { continue };
+            let mut element = offsets.add_partition(topic, *partition);
+            element.set_metadata(&*self.signature.lock());
+            // Only a negative offset is refused, and none is stored.
+            let _ = element.set_offset(Offset::Offset(offset));
+        }
         if offsets.count() > 0 {
             let _ = self.client.commit(&offsets, CommitMode::Async);
         }
@@ -235,30 +200,26 @@ fn subscribe(client: &Client, setup: &Setup) -> Result<()> {
         .map_err(|error| Error::Invalid(format!("cannot subscribe to {topics:?}: {error}")))
 }
 
-fn defaults(kafka: &Kafka) -> [(&'static str, String); 4] {
+fn broker_assigns(kafka: &Kafka) -> bool {
+    kafka.given("group.protocol").is_some_and(|protocol| protocol.eq_ignore_ascii_case("consumer"))
+}
+
+fn defaults(kafka: &Kafka) -> Vec<(&'static str, String)> {
     let session: u32 =
         kafka.given("session.timeout.ms").and_then(|millis| millis.parse().ok()).unwrap_or(10_000);
-    [
-        ("session.timeout.ms", session),
+    let mut defaults = vec![
         // This is also how long a rebalance waits for members that a restarted broker wrongly takes for alive.
         // The member polls whatever the handlers do, so it needs none of the usual five minutes.
         // The client refuses one below the session's.
         ("max.poll.interval.ms", session.max(15_000)),
-        ("heartbeat.interval.ms", 500),
         // So that a topic created later is soon read.
         ("topic.metadata.refresh.interval.ms", 3000),
-    ]
-    .map(|(name, millis)| (name, millis.to_string()))
-}
-
-fn offset_list(partitions: &Partitions, offset_of: impl Fn(usize) -> Option<i64>) -> TopicPartitionList {
-    let mut list = TopicPartitionList::new();
-    for (part, (topic, partition)) in partitions.iter().enumerate() {
-        // Only a negative offset is refused, and none is stored.
-        let _ = offset_of(part)
-            .map(|offset| list.add_partition_offset(topic, *partition, Offset::Offset(offset)));
+    ];
+    // Otherwise the broker sets these, and the client refuses them.
+    if !broker_assigns(kafka) {
+        defaults.extend([("session.timeout.ms", session), ("heartbeat.interval.ms", 500)]);
     }
-    list
+    defaults.into_iter().map(|(name, millis)| (name, millis.to_string())).collect()
 }
 
 #[cfg(test)]
@@ -267,7 +228,7 @@ mod tests {
 
     #[test]
     fn a_rebalance_waits_fifteen_seconds_or_as_long_as_the_users_session() {
-        let wait = |kafka| std::collections::HashMap::from(defaults(&kafka))["max.poll.interval.ms"].clone();
+        let wait = |kafka| defaults(&kafka).into_iter().find(|it| it.0 == "max.poll.interval.ms").unwrap().1;
         let with_session = |millis| Kafka::new("").property("session.timeout.ms", millis).unwrap();
         assert_eq!(wait(Kafka::new("")), "15000");
         assert_eq!(wait(with_session("6000")), "15000");

@@ -2,18 +2,23 @@
 //!
 //! Two clients share the work. The [`member`] only belongs to the group, and so keeps polling whatever the handlers
 //! or the database do. The [`fetch`]er reads the member's partitions from the database's offsets, as fast as the
-//! lanes take messages.
+//! lanes take messages. Before it starts, a [`survey`] checks that Kafka still has what those offsets point to.
 
+mod cluster;
 mod fetch;
+mod group;
 mod lag;
 mod member;
 mod outage;
+mod record;
+mod survey;
 
 use std::{sync::Arc, time::Duration};
 
 use evenkeel_outbox::Kafka;
 use evenkeel_store::{Error, Pause, Result, Supervisor};
 use fetch::Fetcher;
+use futures_util::FutureExt;
 use member::{Assignment, Member};
 use tokio::{sync::mpsc, time::sleep};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -22,6 +27,8 @@ use crate::{Consumer, consumer::Setup, lanes::Lanes, sharded};
 
 /// How long letting go of the partitions may take.
 const LET_GO_WITHIN: Duration = Duration::from_secs(6);
+/// How much of that the fetcher may take.
+const LAST_CHECK_WITHIN: Duration = Duration::from_millis(500);
 const PROBE_GAP: Duration = Duration::from_secs(3);
 
 impl<DB> Consumer<DB> {
@@ -30,11 +37,6 @@ impl<DB> Consumer<DB> {
     pub async fn run(self, kafka: Kafka, shutdown: impl Future<Output = ()>) -> Result<()> {
         let setup = self.setup.finish()?;
         let stop = CancellationToken::new();
-        let stopping = async {
-            shutdown.await;
-            stop.cancel();
-            std::future::pending().await
-        };
         let service = format!("consumer:{}", setup.name);
         let serve_unless_paused = async {
             while let Some(stint) = Pause::wait(&setup.database, &service, &setup.health, &stop).await {
@@ -44,7 +46,7 @@ impl<DB> Consumer<DB> {
         };
         tokio::select! {
             ended = serve_unless_paused => ended,
-            never = stopping => never,
+            never = cancel_after(shutdown, &stop) => never,
         }
     }
 }
@@ -53,8 +55,43 @@ async fn serve(setup: &Arc<Setup>, kafka: &Kafka, stop: &CancellationToken) -> R
     let mut supervisor =
         Supervisor::new(format!("the consumer `{}`", setup.group()), &setup.database, &setup.health);
     let Some(()) = stop.run_until_cancelled(supervisor.start()).await.transpose()? else { return Ok(()) };
-    let member = Member::join(kafka, setup, stop)?;
-    let mut out_of_range = false;
+    while let Some(entered) =
+        stop.run_until_cancelled(group::enter(setup)).await.filter(|_| !stop.is_cancelled())
+    {
+        let name = match entered {
+            Ok(name) => name,
+            Err(error @ Error::Invalid(_)) => return Err(error),
+            Err(error) => {
+                stop.run_until_cancelled(supervisor.wait(&error)).await;
+                continue;
+            }
+        };
+        let membership = stop.child_token();
+        let member = Member::join(kafka, setup, name, &membership)?;
+        tokio::select! {
+            served = take_part(setup, kafka, &member, &mut supervisor, &membership) => served?,
+            never = cancel_after(group::until_left(setup, &member), &membership) => never,
+        }
+        member.leave().await;
+    }
+    Ok(())
+}
+
+/// Tells other work to end in good order, and leaves it the time for that.
+async fn cancel_after<T>(event: impl Future<Output = ()>, token: &CancellationToken) -> T {
+    event.await;
+    token.cancel();
+    std::future::pending().await
+}
+
+/// Consumes one assignment after another.
+async fn take_part(
+    setup: &Arc<Setup>,
+    kafka: &Kafka,
+    member: &Member,
+    supervisor: &mut Supervisor,
+    stop: &CancellationToken,
+) -> Result<()> {
     while !stop.is_cancelled() {
         let assignment = member.assignment().await;
         let ended = &assignment.ended;
@@ -63,7 +100,7 @@ async fn serve(setup: &Arc<Setup>, kafka: &Kafka, stop: &CancellationToken) -> R
             sleep(LET_GO_WITHIN).await;
         };
         let consumed = tokio::select! {
-            consumed = consume(setup, kafka, &member, &assignment, &mut out_of_range) => consumed,
+            consumed = consume(setup, kafka, member, &assignment) => consumed,
             () = overdue => Ok(()),
         };
         match consumed {
@@ -78,14 +115,11 @@ async fn serve(setup: &Arc<Setup>, kafka: &Kafka, stop: &CancellationToken) -> R
                 }
                 ended.run_until_cancelled(supervisor.wait(&error)).await;
                 drop(assignment);
-                stop.run_until_cancelled(outage::sit_out(setup, &member, &mut supervisor))
-                    .await
-                    .transpose()?;
+                stop.run_until_cancelled(outage::sit_out(setup, member, supervisor)).await.transpose()?;
             }
             Ok(()) => {}
         }
     }
-    member.leave().await;
     Ok(())
 }
 
@@ -93,14 +127,8 @@ fn names(assignment: &Assignment) -> Vec<String> {
     assignment.partitions.iter().map(|(topic, partition)| format!("{topic}/{partition}")).collect()
 }
 
-/// Consumes one assignment until it ends or something fails.
-async fn consume(
-    setup: &Arc<Setup>,
-    kafka: &Kafka,
-    member: &Member,
-    assignment: &Assignment,
-    out_of_range: &mut bool,
-) -> Result<()> {
+/// Consumes one assignment until it ends, something fails, or its partitions need another survey.
+async fn consume(setup: &Arc<Setup>, kafka: &Kafka, member: &Member, assignment: &Assignment) -> Result<()> {
     let ended = &assignment.ended;
     let watch_broker = async {
         loop {
@@ -114,27 +142,16 @@ async fn consume(
     if assignment.partitions.is_empty() {
         return ended.run_until_cancelled(watch_broker).await.unwrap_or(Ok(()));
     }
-    let Some(()) = ended.run_until_cancelled(member.probe()).await.transpose()? else { return Ok(()) };
+    let cluster = member.cluster();
+    let surveyed = async {
+        member.probe().await?;
+        survey::survey(setup, kafka, &cluster, &assignment.partitions).await
+    };
+    let Some(starts) = ended.run_until_cancelled(surveyed).await.transpose()? else { return Ok(()) };
     let lanes = Lanes::take_over(setup, names(assignment), false).await?;
-    let start = async {
-        let mut starts: Vec<_> =
-            (0..assignment.partitions.len()).map(|part| lanes.partitions.saved(part)).collect();
-        member
-            .rewind_if_renumbered(&assignment.partitions, &mut starts, |part| {
-                lanes.partitions.latest_stamp(part)
-            })
-            .await?;
-        if *out_of_range {
-            member.bring_into_range(&assignment.partitions, &mut starts).await?;
-        }
-        Fetcher::start(kafka, &setup.group(), &assignment.partitions, &starts)
-    };
-    let Some(fetcher) = ended.run_until_cancelled(start).await.transpose()? else {
-        // Partitions that are not let go would count as a crash.
-        return lanes.partitions.save(setup, true).await;
-    };
-    *out_of_range = false;
-    tracing::info!("the consumer `{}` reads {} partitions", setup.group(), assignment.partitions.len());
+    survey::confirm(setup, &starts, &lanes.partitions).await?;
+    let fetcher = Fetcher::start(kafka, setup, &member.group, &starts, &lanes)?;
+    tracing::info!("the consumer `{}` reads {} partitions", member.group, assignment.partitions.len());
 
     let report = || member.report(&assignment.partitions, |part| lanes.partitions.saved(part));
     let keep_reporting = async {
@@ -144,14 +161,20 @@ async fn consume(
         }
     };
     let (feed, fed) = mpsc::channel(2);
-    let fetching = AbortOnDropHandle::new(tokio::spawn(fetcher.feed(lanes.clone(), feed)));
-    let consumed = tokio::select! {
-        consumed = lanes.clone().run(fed, ended.clone()) => consumed,
-        fetched = fetching => {
-            let stopped = fetched.unwrap_or_else(|panic| fetch::Stopped::Failed(Error::Unavailable(panic.to_string())));
-            *out_of_range = matches!(stopped, fetch::Stopped::OutOfRange);
-            Err(stopped.into())
+    let run = CancellationToken::new();
+    let fetching = AbortOnDropHandle::new(tokio::spawn(fetcher.feed(cluster.clone(), feed, ended.clone())))
+        .map(|fetched| fetched.unwrap_or_else(|panic| Err(Error::Unavailable(panic.to_string()))));
+    let until_stale = async {
+        tokio::select! {
+            fetched = fetching => fetched?,
+            changed = survey::until_stops_change(setup, &cluster, &starts) => changed?,
+            () = ended.cancelled().then(|()| sleep(LAST_CHECK_WITHIN)) => {}
         }
+        cancel_after(async {}, &run).await
+    };
+    let consumed = tokio::select! {
+        consumed = lanes.clone().run(fed, run.clone()) => consumed,
+        failed = until_stale => failed,
         failed = watch_broker => failed,
         never = keep_reporting => never,
     };

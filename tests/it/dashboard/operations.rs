@@ -66,8 +66,12 @@ async fn a_paused_service_stops_in_every_process_and_its_lag_shows() {
     let named = rules
         .split(|it: char| !it.is_alphanumeric() && it != '_')
         .filter(|word| word.starts_with("evenkeel_"));
-    let after_a_fault =
-        ["evenkeel_consumer_losses_total", "evenkeel_consumer_messages", "evenkeel_alerts_total"];
+    let after_a_fault = [
+        "evenkeel_consumer_losses_total",
+        "evenkeel_consumer_stopped_partitions",
+        "evenkeel_consumer_messages",
+        "evenkeel_alerts_total",
+    ];
     let in_the_shards_tests = ["evenkeel_shard_up", "evenkeel_replica_healthy"];
     for metric in
         named.filter(|metric| !after_a_fault.contains(metric) && !in_the_shards_tests.contains(metric))
