@@ -53,6 +53,14 @@ async fn kills_and_pauses_on_sqlite() {
     kills_and_pauses(Server::Sqlite).await;
 }
 
+on_every_database!(each_loss_is_reported_and_mended_in_order);
+
+async fn each_loss_is_reported_and_mended_in_order(db: Db) {
+    let plan = Plan { keys: 100, ..plan(4000, 4, &Fault::LOSSES) };
+    let outcome = chaos::run(&plan, &db, &Topic::new().await, None).await;
+    assert_eq!((outcome.faults.len(), outcome.violations), (4, Violations::default()));
+}
+
 /// A run with one mechanism broken from inside the database, by a trigger that changes each row that `tables` get.
 async fn sabotaged(tables: &[&str], change: &str, patience: u64) -> Violations {
     let (db, topic) = (Db::new(Server::Postgres).await, Topic::new().await);

@@ -37,9 +37,9 @@ async fn main() -> anyhow::Result<ExitCode> {
     };
     let mut kafka = Kafka::start()?;
     let (db, topic) = (Db::on(&url).await, Topic::missing(&kafka.brokers(), 6).create(&[]).await);
-    // Restarts take long, so they are one fault in twenty.
+    // Restarts take long, so they are one fault in twenty. A loss has the whole topic replayed, and is as rare.
     let often = [&Fault::OF_PROCESSES[..], &Fault::KILLS, &[Fault::CutConnections; 3]].concat();
-    let kinds = [&often.repeat(4)[..], &Fault::OF_THE_REST].concat();
+    let kinds = [&often.repeat(8)[..], &Fault::OF_THE_REST.repeat(2), &Fault::LOSSES].concat();
     let plan = Plan { seed, messages, keys: 1000, faults, kinds, patience: Duration::from_secs(90) };
 
     let started = Instant::now();

@@ -46,9 +46,9 @@ pub async fn ledger(db: &Db) -> HashSet<(String, i64)> {
     committed
 }
 
-/// Also returns how many records are on Kafka, where repeats are allowed.
-pub async fn check(db: &Db, topic: &Topic) -> (Violations, usize) {
-    let (committed, mut published) = (ledger(db).await, Vec::new());
+/// Also returns how many records are on Kafka, where repeats are allowed. `published` has those that it once had.
+pub async fn check(db: &Db, topic: &Topic, mut published: Vec<(String, i64)>) -> (Violations, usize) {
+    let committed = ledger(db).await;
     topic.read(|record| published.push(record.numbered()));
 
     let mut violations = Violations::default();

@@ -17,6 +17,12 @@ pub enum Fault {
     FreezeNetwork,
     RestartDatabase,
     RestartBroker,
+    RecreateTopic,
+    /// Kafka's retention passes the consumer.
+    ExpireRecords,
+    RestoreConsumer,
+    /// Kafka no longer has what the restored database needs.
+    RestorePastRetention,
 }
 
 impl Fault {
@@ -25,6 +31,8 @@ impl Fault {
         [Self::KillRelay, Self::KillConsumer, Self::PauseRelay, Self::PauseConsumer];
     pub const OF_THE_REST: [Self; 4] =
         [Self::CutConnections, Self::FreezeNetwork, Self::RestartDatabase, Self::RestartBroker];
+    pub const LOSSES: [Self; 4] =
+        [Self::RecreateTopic, Self::ExpireRecords, Self::RestoreConsumer, Self::RestorePastRetention];
 }
 
 /// A server that can be crashed and started again.
@@ -59,6 +67,20 @@ impl Stage<'_> {
         }
     }
 
+    pub(super) async fn stop_consumers(&mut self) {
+        for consumer in &mut self.consumers {
+            // One that has only just been started does not handle the signal yet, and dies of it.
+            consumer.signal("TERM");
+        }
+        for consumer in &mut self.consumers {
+            consumer.exit().await;
+        }
+    }
+
+    pub(super) fn start_consumers(&mut self) {
+        self.consumers.iter_mut().for_each(Process::start_again);
+    }
+
     pub(super) async fn inflict(&mut self, fault: Fault, random: &mut fastrand::Rng) {
         self.assert_running();
         // Often past the lease of 2 s and the group's session of 3 s.
@@ -89,6 +111,7 @@ impl Stage<'_> {
                 let server = &mut self.servers.as_mut().unwrap()[usize::from(fault == Fault::RestartBroker)];
                 block_in_place(|| server.crash_and_recover());
             }
+            loss => unreachable!("{loss:?} needs the writers"),
         }
     }
 }

@@ -5,6 +5,7 @@
 pub(crate) mod business;
 pub mod checker;
 mod faults;
+mod losses;
 mod writers;
 
 use std::{
@@ -17,6 +18,7 @@ use evenkeel_outbox::Filter;
 use evenkeel_servers::Proxy;
 use faults::Stage;
 pub use faults::{Fault, Restart};
+use losses::Losses;
 use writers::Writers;
 
 use crate::{Db, Topic};
@@ -62,6 +64,7 @@ pub async fn run(plan: &Plan, db: &Db, topic: &Topic, servers: Option<[&mut dyn 
     let mut stage = Stage { relays: pair("relay"), consumers: pair("consume"), proxy, servers };
 
     let writing = writers.start();
+    let mut losses = Losses { db, topic, writers: &writers, deleted: Vec::new() };
     let (mut random, mut round, mut faults) =
         (fastrand::Rng::with_seed(plan.seed), Vec::new(), BTreeMap::new());
     for done in 0..plan.faults {
@@ -74,10 +77,14 @@ pub async fn run(plan: &Plan, db: &Db, topic: &Topic, servers: Option<[&mut dyn 
         writers.write_up_to(share(1)).await;
         let latest = "SELECT max(n) FROM (SELECT n FROM effects ORDER BY place DESC LIMIT 20) latest";
         catch_up(db, plan.patience, latest, share(0) as i64).await;
-        writers.allow(share(2));
-        tokio::time::sleep(Duration::from_millis(random.u64(10..200))).await;
         let fault = round.pop().unwrap();
-        stage.inflict(fault, &mut random).await;
+        if Fault::LOSSES.contains(&fault) {
+            losses.inflict(fault, &mut stage, share(1), share(2)).await;
+        } else {
+            writers.allow(share(2));
+            tokio::time::sleep(Duration::from_millis(random.u64(10..200))).await;
+            stage.inflict(fault, &mut random).await;
+        }
         *faults.entry(fault).or_default() += 1;
     }
     writers.write_up_to(plan.messages).await;
@@ -96,7 +103,7 @@ pub async fn run(plan: &Plan, db: &Db, topic: &Topic, servers: Option<[&mut dyn 
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
     stage.assert_running();
-    let (violations, records_on_kafka) = checker::check(db, topic).await;
+    let (violations, records_on_kafka) = checker::check(db, topic, losses.deleted).await;
     Outcome { committed, rolled_back, records_on_kafka, faults, violations }
 }
 
