@@ -7,6 +7,7 @@ use crate::{
     enqueue::append,
     log::{self, Pages},
     relay::schedule,
+    replay_mark::ReplayMark,
 };
 
 /// The messages that matched a filter when the walk began, oldest first.
@@ -80,13 +81,14 @@ impl Messages {
     pub async fn replay(&self, filter: &Filter) -> Result<u64> {
         let mut session = self.database.session().await?;
         let mut walk = Walk::published(filter, &mut session).await?;
-        if self.seen.is_some() {
+        let mark = ReplayMark::of(filter, &mut session).await?;
+        if self.seen.is_some() || mark.is_whole() {
             walk.choose(&mut session).await?.check(self.seen, "the set of messages")?;
         }
         let mut replayed = 0;
         while let Some(page) = walk.next(&mut session).await? {
             // The time stays, so that a consumer can tell a message that is older than its inbox.
-            replayed += append(self.database.dialect(), &page.iter().collect::<Vec<_>>())
+            replayed += append(self.database.dialect(), &mark.apply(&page, &mut Vec::new()))
                 .column("created_at", page.iter().map(|record| record.created_at))
                 .column("replay_of", page.iter().map(|record| record.seq))
                 .execute(&mut session)

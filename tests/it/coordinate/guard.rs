@@ -97,7 +97,11 @@ async fn twenty_cancels_race_a_delayed_try(db: Db) {
 }
 
 async fn old_branches_are_forgotten_but_not_an_open_reservation(db: Db) {
-    db.run("INSERT INTO evenkeel_branches VALUES ('a', '01', 'done', '2001-01-01'), ('b', '01', 'reserved', '2001-01-01')").await;
+    db.run(
+        "INSERT INTO evenkeel_branches (gid, branch_id, state, created_at)
+            VALUES ('a', '01', 'done', '2001-01-01'), ('b', '01', 'reserved', '2001-01-01')",
+    )
+    .await;
     call(&AnyGuard::new(&db), "c", Op::Action, done()).await.unwrap().unwrap();
     until("the old one is gone", async || db.count("evenkeel_branches WHERE gid = 'a'").await == 0).await;
     assert_eq!(db.count("evenkeel_branches").await, 2);
