@@ -33,6 +33,9 @@ async fn dead_letters_of_partitions_that_are_gone_can_be_retried() {
     rig.script.mended.store(true, SeqCst);
     rig.db.enqueue((0..30).map(|n| rig.message(&n.to_string(), n + 30, ""))).await;
     rig.start();
+    // The consumer was down when the old topic went, so it cannot know that it had read all of it.
+    until("it stops", async || rig.db.count("evenkeel_losses").await > 0).await;
+    rig.db.json(&format!("consumers resume {} --accept-loss --reason tests", rig.topic.name)).await;
     rig.db.expect_effects(0..60).await;
 }
 

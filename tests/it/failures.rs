@@ -236,6 +236,7 @@ async fn pages_and_decisions_miss_nothing_however_dense_the_failures_are(db: Db)
     let ids = db.enqueue((0..failing.len()).map(|n| Message::bytes(topic(n), "").key(n))).await;
     for name in ["default", "audit"] {
         let consumer = Consumer::sql(db.app.clone(), name, &["orders".into()], "SELECT 1", &[]).unwrap();
+        let consumer = consumer.beside("default");
         let relay =
             Relay::new(&db.app).subscription(name).retry(RetryPolicy { max_attempts: 1, ..QUICK_RETRIES });
         relay.drain(&mut Local::new().consumer(consumer).unwrap()).await.unwrap();

@@ -75,7 +75,7 @@ impl Caller {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_operation_on_transactions_answers_as_described() {
-    let (db, participant) = (Db::new(Server::Postgres).await, Scripted::start().await);
+    let (db, participant) = (Db::with_prepared_transactions().await, Scripted::start().await);
     let (url, none) = (&participant.url, || Value::Null);
     let config = format!("[coordinator]\nallow = ['{url}']\nmax_attempts = 1\ndatabases.bank = '{}'", db.url);
     let serve = db.spawn("serve --listen 127.0.0.1:0", &config);
